@@ -1,0 +1,142 @@
+//! `luthier chat`
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    io::{self, IsTerminal, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Args;
+use luthier_protocol::{Answer, BadInput, Event, Failure, Finish, LoadRequest, Request, RunFolder, Sampling};
+use luthier_recipe::{DeviceChoice, Precision, Resources};
+use luthier_tables::{Message, Role};
+
+use crate::{INTERRUPTED, engine::Engine, models, progress::log};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A run, an export, a Transformers folder or a Hub id
+    #[arg(value_name = "RUN_OR_MODEL")]
+    model: PathBuf,
+    /// Answer this and exit; without it, each line of input is a message
+    #[arg(long, allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A system prompt, in place of the model's default
+    #[arg(long, allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most tokens in an answer
+    #[arg(long, default_value_t = Sampling::default().max_new_tokens)]
+    max_new_tokens: usize,
+    /// 0 takes the likeliest token [default: 0, or 1 with --top-k or --top-p]
+    #[arg(long, value_parser = finite)]
+    temperature: Option<f64>,
+    /// Sample among the K likeliest tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Sample among the likeliest tokens that together reach probability P
+    #[arg(long, value_name = "P", value_parser = finite)]
+    top_p: Option<f64>,
+    /// End the answer before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Makes sampling repeatable
+    #[arg(long)]
+    seed: Option<u64>,
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// auto, fp32 or bf16 [default: the run's, or auto]
+    #[arg(long, value_parser = |text: &str| serde_json::from_value::<Precision>(text.into()))]
+    precision: Option<Precision>,
+}
+
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
+}
+
+pub fn run(arguments: Arguments, json: bool) -> Result<ExitCode> {
+    let Arguments { model, prompt, system, max_new_tokens, temperature, top_k, top_p, stop, seed, device, precision } =
+        arguments;
+    let engine = Engine::start()?;
+    let trained_precision = RunFolder::new(&model).recipe().bad_input()?.map(|recipe| recipe.training.precision);
+    let precision = precision.or(trained_precision).unwrap_or_default();
+    engine.send(&Request::Load(LoadRequest {
+        model: models::find(&model).bad_input()?,
+        precision,
+        resources: Resources { device, threads: None },
+    }));
+    let temperature = temperature.unwrap_or(if top_k.is_some() || top_p.is_some() { 1.0 } else { 0.0 });
+    let sampling = Sampling {
+        max_new_tokens,
+        temperature,
+        top_k,
+        top_p,
+        stop,
+        seed: seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
+    };
+    let mut chat = Chat {
+        engine,
+        sampling,
+        messages: system.map(|text| Message::new(Role::System, text)).into_iter().collect(),
+        json,
+    };
+    while !matches!(chat.engine.next_event()?, Event::Loaded { .. }) {}
+
+    let Some(prompt) = prompt else { return chat.talk().map(|()| ExitCode::SUCCESS) };
+    Ok(if chat.answer(prompt)?.finish == Finish::Cancelled { INTERRUPTED.into() } else { ExitCode::SUCCESS })
+}
+
+struct Chat {
+    engine: Engine,
+    sampling: Sampling,
+    messages: Vec<Message>,
+    json: bool,
+}
+
+impl Chat {
+    fn talk(&mut self) -> Result<()> {
+        let (is_person, opening) = (io::stdin().is_terminal(), self.messages.len());
+        if is_person {
+            log("Type a message. /clear starts again, Ctrl-C cuts an answer short, and Ctrl-D leaves.");
+        }
+        loop {
+            if is_person {
+                write!(io::stderr(), "\n> ")?;
+            }
+            let Some(line) = io::stdin().lines().next().transpose()? else { return Ok(()) };
+            match line.trim() {
+                "" => {}
+                "/clear" => self.messages.truncate(opening),
+                "/exit" | "/quit" => return Ok(()),
+                _ => match self.answer(line) {
+                    Err(error) if is_person && Failure::from(&error).bad_input => log(&format!("error: {error:#}")),
+                    result => drop(result?),
+                },
+            }
+        }
+    }
+
+    fn answer(&mut self, prompt: String) -> Result<Answer> {
+        let mut messages = self.messages.clone();
+        messages.push(Message::new(Role::User, prompt));
+        self.engine.send(&Request::Generate { messages: messages.clone(), sampling: self.sampling.clone() });
+        self.sampling.seed = self.sampling.seed.wrapping_add(1);
+        let mut out = io::stdout();
+        let answer = loop {
+            match self.engine.next_event()? {
+                Event::Text { text } if !self.json => out.write_all(text.as_bytes()).and_then(|()| out.flush())?,
+                Event::Answered(answer) => break answer,
+                _ => {}
+            }
+        };
+        writeln!(out, "{}", if self.json { serde_json::to_string(&answer)? } else { String::new() })?;
+        if answer.finish == Finish::Length && !self.json {
+            log(&format!("(cut off after {} tokens, by --max-new-tokens or the model's context)", answer.tokens));
+        }
+        messages.push(Message::new(Role::Assistant, &answer.text));
+        self.messages = messages;
+        Ok(answer)
+    }
+}

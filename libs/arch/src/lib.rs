@@ -1,0 +1,27 @@
+//! What is known of a model without libtorch: its config, its tensors' names and shapes, and its memory needs.
+
+mod config;
+mod layout;
+mod memory;
+mod rope;
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+pub use config::{Activation, DecoderConfig, Family};
+pub use layout::{BlockLayout, Layout, LinearLayout, NormLayout, Projections, TensorLayout};
+pub use memory::{Footprint, Workload};
+pub use rope::Rope;
+
+/// Reads one of the JSON files of a model or run folder.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Like [`read_json`], for a file that a folder need not have.
+pub fn read_optional_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    path.exists().then(|| read_json(path)).transpose()
+}

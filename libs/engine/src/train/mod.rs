@@ -1,0 +1,66 @@
+//! A training run, from the request to the summary.
+
+mod batches;
+mod budget;
+mod job;
+mod journal;
+mod objective;
+mod optimizer;
+mod results;
+mod start;
+mod token_file;
+mod trainer;
+
+use std::{fs, time::Instant};
+
+use anyhow::Result;
+use luthier_protocol::{BadInput, Event, RunFolder, Status, Summary, TrainRequest};
+
+use self::{job::Job, trainer::Trainer};
+use crate::{
+    caller::{Caller, emit},
+    hardware::Hardware,
+};
+
+/// The error by which a request to stop leaves whatever work is under way.
+#[derive(Debug)]
+struct Interrupted;
+
+impl std::fmt::Display for Interrupted {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("interrupted")
+    }
+}
+
+pub fn train(request: TrainRequest, caller: &Caller) -> Result<Summary> {
+    let run = RunFolder::new(&request.output);
+    let is_new = !run.path().exists();
+    let _lock = run.lock().bad_input()?;
+    // A run that is refused leaves no folder behind. One that has begun is not empty, and stays.
+    train_in(&run, request, caller).inspect_err(|_| drop(is_new.then(|| fs::remove_dir(run.path()))))
+}
+
+fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<Summary> {
+    let start = Instant::now();
+    let hardware = Hardware::choose(&request.recipe.resources, request.recipe.training.precision).bad_input()?;
+    let (job, format) = Job::prepare(request, run).bad_input()?;
+    if let Some(summary) = run.summary()?.filter(|summary| summary.status == Status::Succeeded && run.model().exists())
+    {
+        emit(&Event::Note { message: "this run has already finished".into() });
+        return Ok(summary);
+    }
+
+    let mut trainer = Trainer::start(&job, format, &hardware, run, caller, start)?;
+    let outcome = luthier_tensors::catch(|| match trainer.train().and_then(|()| trainer.write_results()) {
+        Err(error) if error.is::<Interrupted>() => trainer.save_checkpoint().map(|()| trainer.summary(Status::Paused)),
+        finished => finished,
+    });
+    match outcome {
+        Ok(summary) => trainer.close(&summary).map(|()| summary),
+        Err(error) => {
+            // The disk may be what failed, and the first error is the one to report.
+            let _ = trainer.close(&Summary { error: Some(format!("{error:#}")), ..trainer.summary(Status::Failed) });
+            Err(error)
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Evaluation, and what a run leaves: `model/`, `predictions.jsonl` and `summary.json`.
+
+use anyhow::{Context, Result, ensure};
+use luthier_protocol::{Event, Prediction, Sampling, Scores, Status, Summary, atomic};
+use luthier_recipe::{Keep, Metric};
+use luthier_weights::FloatType;
+
+use super::{job::Validation, objective::next_token_losses, token_file::TokenFile, trainer::Trainer};
+use crate::generate::generate;
+
+/// Rows packed together for evaluation, and answers generated together.
+const ROWS_AT_A_TIME: usize = 256;
+const ANSWERS_AT_A_TIME: usize = 16;
+
+/// For each row, the sum of its losses and their number.
+pub struct RowLosses(Vec<(f64, usize)>);
+
+impl RowLosses {
+    /// Over all learned tokens.
+    pub fn mean(&self) -> f64 {
+        self.0.iter().map(|(sum, _)| sum).sum::<f64>() / self.0.iter().map(|(_, count)| count).sum::<usize>() as f64
+    }
+}
+
+impl Trainer<'_> {
+    pub(super) fn row_losses(&self, tokens: &TokenFile, most_rows: usize) -> Result<RowLosses> {
+        let mut rows = vec![(0.0, 0); tokens.rows().min(most_rows)];
+        for first in (0..rows.len()).step_by(ROWS_AT_A_TIME) {
+            for pass in
+                self.passes((first..rows.len().min(first + ROWS_AT_A_TIME)).flat_map(|row| tokens.row(row)).collect())
+            {
+                self.ensure_not_stopped()?;
+                let losses = Vec::<f64>::try_from(tch::no_grad(|| next_token_losses(&self.model, &pass, None).each))?;
+                let owners = pass.iter().flat_map(|sequence| sequence.learned().map(|_| sequence.row));
+                for (row, loss) in owners.zip(losses) {
+                    rows[row] = (rows[row].0 + loss, rows[row].1 + 1);
+                }
+            }
+        }
+        let losses = RowLosses(rows);
+        ensure!(
+            losses.mean().is_finite(),
+            "the validation loss is not finite at step {}; try a lower training.learning_rate, in a new run",
+            self.progress.step
+        );
+        Ok(losses)
+    }
+
+    pub(super) fn scores(&self, loss: f64) -> Scores {
+        let score = |metric: &Metric| match metric {
+            Metric::Loss => ("loss".into(), loss),
+            // JSON has no infinity.
+            Metric::Perplexity => ("perplexity".into(), loss.exp().min(f64::MAX)),
+        };
+        [Metric::Loss].iter().chain(&self.job.recipe.evaluation.metrics).map(score).collect()
+    }
+
+    /// Saves and scores the weights that the recipe keeps.
+    pub fn write_results(&mut self) -> Result<Summary> {
+        let (job, last) = (self.job, self.progress.step);
+        let kept_step =
+            self.progress.best.filter(|_| job.recipe.training.keep == Keep::Best).map_or(last, |best| best.step);
+        if kept_step != last {
+            self.optimizer
+                .restore(&self.run.checkpoints().open(kept_step).context("cannot use the best checkpoint")?)?;
+        }
+        if self.run.model().exists() {
+            atomic::remove_folder(&self.run.model())?;
+        }
+        atomic::write_folder(&self.run.model(), |folder| {
+            self.model.format.save(folder, job.base.config.context)?;
+            match &job.adapter {
+                Some(adapter) => {
+                    adapter.save(folder, &job.base, |layout, out| self.optimizer.write_weight(layout, out))
+                }
+                None => {
+                    job.base.save_as(folder, FloatType::Fp32, |layout, out| self.optimizer.write_weight(layout, out))
+                }
+            }
+        })?;
+
+        let (mut scores, mut predictions) = (None, Vec::new());
+        if let Some(validation) = &job.validation {
+            let losses = match self.evaluated.take() {
+                Some((step, losses)) if step == kept_step && losses.0.len() == validation.tokens.rows() => losses,
+                _ => self.row_losses(&validation.tokens, usize::MAX)?,
+            };
+            (scores, predictions) = (Some(self.scores(losses.mean())), self.predictions(validation, &losses)?);
+        }
+        self.run.write_predictions(&predictions)?;
+        Ok(Summary { validation: scores, kept_step: Some(kept_step), ..self.summary(Status::Succeeded) })
+    }
+
+    fn predictions(&self, validation: &Validation, losses: &RowLosses) -> Result<Vec<Prediction>> {
+        let settings = &self.job.recipe.evaluation;
+        let prompt = |row| validation.tokens.row(row).last().map(|sequence| sequence.last_prompt()).unwrap_or_default();
+        let prompts: Vec<_> = (0..validation.tokens.rows().min(settings.predictions)).map(prompt).collect();
+        if !prompts.is_empty() {
+            self.journal.record(&Event::Note {
+                message: format!("answering {} validation rows for predictions.jsonl", prompts.len()),
+            })?;
+        }
+        let sampling = Sampling { max_new_tokens: settings.max_new_tokens, ..Sampling::default() };
+        let mut answers = Vec::new();
+        for group in prompts.chunks(ANSWERS_AT_A_TIME) {
+            answers.extend(generate(
+                &self.model,
+                &group.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                &sampling,
+                self.caller,
+                |_| {},
+            )?);
+            self.ensure_not_stopped()?;
+        }
+        let prediction = |(row, (target, &(sum, count))): (usize, (&String, &(f64, usize)))| {
+            Ok(Prediction {
+                input: self.model.format.decode(&prompt(row))?,
+                target: target.clone(),
+                prediction: answers.get(row).map(|answer| answer.text.clone()),
+                scores: self.scores(sum / count as f64),
+            })
+        };
+        validation.targets.iter().zip(&losses.0).enumerate().map(prediction).collect()
+    }
+
+    pub fn summary(&self, status: Status) -> Summary {
+        let progress = &self.progress;
+        Summary {
+            status,
+            steps: progress.step,
+            tokens: progress.tokens,
+            tokens_per_second: (progress.timed_tokens > 0)
+                .then(|| progress.timed_tokens as f64 / progress.timed_seconds),
+            seconds: self.seconds(),
+            peak_rss_mib: luthier_tensors::peak_rss_mib(),
+            first_loss: progress.first_loss,
+            train_loss: (progress.step > 0).then(|| progress.loss_sum / progress.step as f64),
+            validation: None,
+            kept_step: None,
+            error: None,
+        }
+    }
+
+    pub fn close(&self, summary: &Summary) -> Result<()> {
+        self.journal.record_quietly(&Event::Finished(summary.clone()))?;
+        self.run.write_summary(summary)
+    }
+}

@@ -1,0 +1,197 @@
+//! Downloads from the Hub into the cache that Transformers also uses. `hf-hub` reads HF_ENDPOINT, HF_TOKEN and HF_HOME.
+
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hf_hub::{
+    HFClient, HFError, HFRepository, RepoTypeModel,
+    progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler},
+};
+use luthier_arch::{DecoderConfig, read_json};
+use serde_json::Value;
+use tokio::time::timeout;
+
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const TOKENIZER: &str = "tokenizer.json";
+const SETTINGS: [&str; 4] =
+    ["tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "generation_config.json"];
+/// How long the Hub may take to name a revision's commit, with and without a cached copy to fall back on.
+const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(60);
+const STALL: Duration = Duration::from_secs(300);
+
+pub struct Download {
+    pub file: String,
+    pub bytes: u64,
+    pub total_bytes: u64,
+}
+
+/// The snapshot's folder and its commit.
+pub fn fetch(
+    id: &str,
+    revision: &str,
+    on_download: impl Fn(Download) + Send + Sync + 'static,
+) -> Result<(PathBuf, String)> {
+    ensure!(revision.split('/').all(|part| !part.is_empty() && part != ".."), "`{revision}` is not a revision");
+    let cache = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
+    let reference = cache.join("refs").join(revision);
+    let snapshot = |commit: &str| (cache.join("snapshots").join(commit), commit.to_owned());
+    let known_commit =
+        if is_commit(revision) { Some(revision.to_owned()) } else { fs::read_to_string(&reference).ok() };
+    let cached = known_commit.map(|commit| snapshot(commit.trim())).filter(|(folder, _)| is_whole(folder));
+    if is_offline() || (is_commit(revision) && cached.is_some()) {
+        return cached.with_context(|| format!("the model `{id}` is not in the cache, and HF_HUB_OFFLINE is set"));
+    }
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        let client = HFClient::new()?;
+        let (owner, name) = hf_hub::split_id(id);
+        let repository = client.model(owner, name);
+        let patience = if cached.is_some() { PATIENCE_WITH_CACHE } else { PATIENCE };
+        let info = match (timeout(patience, repository.info().revision(revision.to_owned()).send()).await, cached) {
+            (Ok(Ok(info)), _) => info,
+            (_, Some(cached)) => return Ok(cached),
+            (Ok(Err(error)), None) => return Err(explain(error)),
+            (Err(_), None) => bail!("the Hub did not answer within {} seconds", PATIENCE.as_secs()),
+        };
+        let (folder, commit) = snapshot(&info.sha.filter(|sha| is_commit(sha)).context("the Hub named no commit")?);
+        let listed: BTreeSet<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
+        let source = Source { repository, commit: &commit, on_download: Arc::new(on_download) };
+        source.download_model(&folder, &listed).await?;
+        if !is_commit(revision) && fs::read_to_string(&reference).ok().as_ref() != Some(&commit) {
+            fs::create_dir_all(reference.parent().unwrap_or(&cache)).and_then(|()| fs::write(&reference, &commit))?;
+        }
+        Ok((folder, commit))
+    });
+    // A name lookup that hangs must not hold up a run from the cache.
+    runtime.shutdown_background();
+    result.with_context(|| format!("cannot get the model `{id}`"))
+}
+
+struct Source<'a> {
+    repository: HFRepository<RepoTypeModel>,
+    commit: &'a str,
+    on_download: Arc<dyn Fn(Download) + Send + Sync>,
+}
+
+impl Source<'_> {
+    /// The config comes first, so that an unsupported model is refused before its weights arrive. The weights come
+    /// last, so that a snapshot that has them is whole.
+    async fn download_model(&self, folder: &Path, listed: &BTreeSet<String>) -> Result<()> {
+        ensure!(listed.contains(CONFIG), "it has no {CONFIG}, so it is not a Transformers model");
+        self.download(CONFIG).await?;
+        DecoderConfig::parse(&read_json(&folder.join(CONFIG))?)?;
+        ensure!(listed.contains(TOKENIZER), "it has no {TOKENIZER}");
+        ensure!(
+            listed.contains(WEIGHTS) || listed.contains(INDEX),
+            "it has no safetensors weights, and other formats are not read"
+        );
+        let weights = if listed.contains(WEIGHTS) { WEIGHTS } else { INDEX };
+        for file in SETTINGS.into_iter().chain([TOKENIZER, weights]).filter(|file| listed.contains(*file)) {
+            self.download(file).await?;
+        }
+        for shard in shards(folder)? {
+            self.download(&shard).await?;
+        }
+        Ok(())
+    }
+
+    async fn download(&self, file: &str) -> Result<()> {
+        let watch = Arc::new(Watch {
+            file: file.into(),
+            on_download: self.on_download.clone(),
+            total_bytes: 0.into(),
+            events: 0.into(),
+        });
+        let request = self
+            .repository
+            .download_file()
+            .filename(file)
+            .revision(self.commit)
+            .progress(Progress::from(watch.clone()));
+        let mut download = std::pin::pin!(request.send());
+        loop {
+            let events = watch.events.load(Relaxed);
+            match timeout(STALL, &mut download).await {
+                Ok(result) => return result.map(drop).map_err(explain).with_context(|| format!("downloading {file}")),
+                Err(_) => ensure!(watch.events.load(Relaxed) > events, "the download of {file} stalled"),
+            }
+        }
+    }
+}
+
+struct Watch {
+    file: String,
+    on_download: Arc<dyn Fn(Download) + Send + Sync>,
+    total_bytes: AtomicU64,
+    events: AtomicU64,
+}
+
+impl ProgressHandler for Watch {
+    fn on_progress(&self, event: &ProgressEvent) {
+        self.events.fetch_add(1, Relaxed);
+        let bytes = match event {
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
+                return self.total_bytes.store(*total_bytes, Relaxed);
+            }
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                files.iter().map(|file| file.bytes_completed).sum()
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => *bytes_completed,
+            _ => return,
+        };
+        (self.on_download)(Download { file: self.file.clone(), bytes, total_bytes: self.total_bytes.load(Relaxed) });
+    }
+}
+
+/// The weight files that the snapshot's index names, unless it has one file for all.
+fn shards(folder: &Path) -> Result<BTreeSet<String>> {
+    if folder.join(WEIGHTS).exists() {
+        return Ok(BTreeSet::new());
+    }
+    let index: Value = read_json(&folder.join(INDEX))?;
+    let names = index["weight_map"].as_object().with_context(|| format!("{INDEX} has no weight_map"))?.values();
+    let plain_name = |name: &Value| name.as_str().filter(|name| !name.contains('/')).map(str::to_owned);
+    names
+        .map(|name| plain_name(name).with_context(|| format!("{INDEX} names a shard outside the model: {name}")))
+        .collect()
+}
+
+fn is_whole(folder: &Path) -> bool {
+    let has = |file: &str| folder.join(file).exists();
+    has(CONFIG) && has(TOKENIZER) && shards(folder).is_ok_and(|shards| shards.iter().all(|shard| has(shard)))
+}
+
+fn is_commit(revision: &str) -> bool {
+    [40, 64].contains(&revision.len()) && revision.chars().all(|c| c.is_ascii_hexdigit())
+}
+
+fn is_offline() -> bool {
+    let is_on =
+        |name| env::var(name).is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
+    is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE")
+}
+
+fn explain(error: HFError) -> anyhow::Error {
+    match error {
+        // The Hub answers alike for a model that is absent and one that is private.
+        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+            anyhow!(
+                "there is no such folder, and the Hub does not offer it; check the name and revision, or set HF_TOKEN if it is private or gated ({error})"
+            )
+        }
+        other => other.into(),
+    }
+}

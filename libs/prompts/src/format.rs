@@ -1,0 +1,186 @@
+//! How one model writes a conversation: its tokenizer, its template, and the token that ends an answer.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::Timestamp;
+use luthier_arch::read_optional_json;
+use luthier_tables::{Message, Role};
+use serde_json::{Map, Value, json};
+use tokenizers::Tokenizer;
+
+use crate::{
+    template::{self, Template},
+    tokenizer::TokenizerFiles,
+};
+
+const PROBE_PROMPT: &str = "Lorem ipsum";
+const PROBE_ANSWER: &str = "Dolor sit amet";
+const THINK: &str = "<think>";
+
+#[derive(Default)]
+pub struct FormatOptions<'a> {
+    pub system_prompt: Option<&'a str>,
+    /// For templates with a thinking switch: whether answers bring their own reasoning. Absent leaves it alone.
+    pub thinking: Option<bool>,
+    /// Seconds since 1970, for templates that print the date. Absent means now.
+    pub now: Option<i64>,
+}
+
+pub struct ChatFormat {
+    pub(crate) tokenizer: Tokenizer,
+    /// Stands alone: every option is written into it, so an export needs no other setting.
+    source: String,
+    template: Template,
+    special_tokens: Map<String, Value>,
+    generation_config: Map<String, Value>,
+    frame: AnswerFrame,
+    /// The token that ends answers, then any others on which the base model stops.
+    pub stop_ids: Vec<u32>,
+    /// False where the base model's settings do not list the end of an answer as an end token.
+    pub base_knows_end: bool,
+}
+
+/// What the template puts round an answer's text.
+struct AnswerFrame {
+    lead: String,
+    /// Up to and including `end_token`.
+    closing: String,
+    end_token: String,
+}
+
+impl ChatFormat {
+    /// Reads a Transformers folder, or an adapter's folder that has its own tokenizer.
+    pub fn read(folder: &Path, options: &FormatOptions) -> Result<Self> {
+        let model_config: Value = read_optional_json(&folder.join("config.json"))?.unwrap_or_default();
+        let generation_config: Map<_, _> =
+            read_optional_json(&folder.join("generation_config.json"))?.unwrap_or_default();
+        let TokenizerFiles { tokenizer, added_bos, special_tokens, template } =
+            TokenizerFiles::read(folder, &model_config)?;
+        let eos = special_tokens.get("eos_token").and_then(Value::as_str);
+
+        let mut source = template.unwrap_or_else(|| template::plain(added_bos));
+        if let Some(thinking) = options.thinking.filter(|_| source.contains("enable_thinking")) {
+            source = template::with_default(&source, "enable_thinking", thinking);
+        }
+        if let Some(prompt) = options.system_prompt {
+            source = template::with_system_prompt(&source, prompt);
+        }
+        let now = options.now.map_or(Ok(Timestamp::now()), Timestamp::from_second)?;
+        let unusable = || format!("cannot use the chat template of {}", folder.display());
+        let template = Template::new(&source, &special_tokens, now).with_context(unusable)?;
+        let frame = AnswerFrame::probe(&template, &tokenizer, eos).with_context(unusable)?;
+        if let Some(prompt) = options.system_prompt {
+            let rendered = template.render(&[Message::new(Role::User, PROBE_PROMPT)], true)?;
+            ensure!(rendered.contains(prompt.trim()), "this model's chat template leaves out system prompts");
+        }
+        if let Some(eos) = eos.filter(|&eos| eos != frame.end_token && source.contains("eos_token")) {
+            // An export calls the answer's end token its EOS, which must not change what the template prints.
+            source = template::with_text(&source, "eos_token", eos);
+        }
+
+        let mut base_stops: Vec<u32> = eos.and_then(|eos| tokenizer.token_to_id(eos)).into_iter().collect();
+        let listed = generation_config.get("eos_token_id").unwrap_or(&model_config["eos_token_id"]);
+        let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+        base_stops.extend(listed.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        let end_id = tokenizer.token_to_id(&frame.end_token).context("the end token is not in the vocabulary")?;
+        let mut stop_ids = vec![end_id];
+        for id in &base_stops {
+            if !stop_ids.contains(id) {
+                stop_ids.push(*id);
+            }
+        }
+        let base_knows_end = base_stops.contains(&end_id);
+        Ok(Self { tokenizer, source, template, special_tokens, generation_config, frame, stop_ids, base_knows_end })
+    }
+
+    /// Writes the tokenizer, template and generation settings, such that Transformers gives the training ids.
+    pub fn save(&self, folder: &Path, context: usize) -> Result<()> {
+        let mut settings = self.special_tokens.clone();
+        let end_token = Value::from(self.frame.end_token.as_str());
+        settings.insert("eos_token".into(), end_token.clone());
+        let pad_id =
+            settings.entry("pad_token").or_insert(end_token).as_str().and_then(|pad| self.tokenizer.token_to_id(pad));
+        // This class uses tokenizer.json as it is; those of the model families rebuild parts of it.
+        settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+        settings.insert("add_bos_token".into(), false.into());
+        settings.insert("add_eos_token".into(), false.into());
+        settings.insert("clean_up_tokenization_spaces".into(), false.into());
+        settings.insert("model_input_names".into(), json!(["input_ids", "attention_mask"]));
+        settings.insert("model_max_length".into(), context.into());
+        let mut generation = self.generation_config.clone();
+        generation.remove("_from_model_config");
+        generation.insert("pad_token_id".into(), json!(pad_id));
+        generation.insert(
+            "eos_token_id".into(),
+            if let [only] = self.stop_ids[..] { json!(only) } else { json!(self.stop_ids) },
+        );
+
+        fs::write(folder.join("tokenizer.json"), self.tokenizer.to_string(false).map_err(|error| anyhow!(error))?)?;
+        fs::write(folder.join("tokenizer_config.json"), serde_json::to_string_pretty(&settings)?)?;
+        fs::write(folder.join("generation_config.json"), serde_json::to_string_pretty(&generation)?)?;
+        Ok(fs::write(folder.join("chat_template.jinja"), &self.source)?)
+    }
+
+    /// The text from which the model answers `messages`.
+    pub fn prompt(&self, messages: &[Message]) -> Result<String> {
+        self.template.render(messages, true)
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.tokenizer.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids, false).map_err(|error| anyhow!(error))
+    }
+
+    pub fn end_token(&self) -> &str {
+        &self.frame.end_token
+    }
+
+    /// What the model must write after `prompt` to give the last of `messages`, through its end token.
+    pub(crate) fn completion(&self, prompt: &str, messages: &[Message]) -> Result<String> {
+        let AnswerFrame { lead, closing, end_token } = &self.frame;
+        let mut answer = messages.last().map_or("", |message| &message.content);
+        let rendered = self.template.render(messages, false)?;
+        // The template's own rendering has its trimming and spacing, but some drop the reasoning or add to it.
+        if let Some(rest) = rendered.strip_prefix(prompt)
+            && let Some(end) = rest.rfind(end_token.as_str())
+            && without_spaces(&rest[..end + end_token.len()]).eq(without_spaces(answer).chain(without_spaces(closing)))
+        {
+            return Ok(rest[..end + end_token.len()].to_owned());
+        }
+        if prompt.trim_end().ends_with(THINK) {
+            answer = answer.trim_start().strip_prefix(THINK).map_or(answer, str::trim_start);
+        }
+        Ok(format!("{lead}{answer}{closing}"))
+    }
+}
+
+impl AnswerFrame {
+    fn probe(template: &Template, tokenizer: &Tokenizer, eos: Option<&str>) -> Result<Self> {
+        let exchange = [Message::new(Role::User, PROBE_PROMPT), Message::new(Role::Assistant, PROBE_ANSWER)];
+        let (prompt, whole) = (template.render(&exchange[..1], true)?, template.render(&exchange, false)?);
+        ensure!(prompt.contains(PROBE_PROMPT), "it does not print the user's message");
+        let (before, after) = whole.rsplit_once(PROBE_ANSWER).context("it does not print the assistant's message")?;
+        let lead = before.strip_prefix(&prompt).unwrap_or_default().to_owned();
+        let added = tokenizer.get_added_vocabulary().get_vocab().keys().filter(|token| !token.trim().is_empty());
+        let first_token =
+            added.filter_map(|token| Some((after.find(token.as_str())?, std::cmp::Reverse(token.len()), token))).min();
+        let (gap, end_token) = match first_token {
+            Some((start, _, token)) => (&after[..start], token.as_str()),
+            None => ("", eos.context("it ends answers with no special token, and the tokenizer has no EOS")?),
+        };
+        Ok(Self { lead, closing: format!("{gap}{end_token}"), end_token: end_token.into() })
+    }
+}
+
+/// Whether an answer opens with its reasoning.
+pub(crate) fn is_reasoned(message: &Message) -> bool {
+    message.is_learned() && message.content.trim_start().starts_with(THINK)
+}
+
+fn without_spaces(text: &str) -> impl Iterator<Item = char> {
+    text.chars().filter(|character| !character.is_whitespace())
+}

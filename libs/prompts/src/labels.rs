@@ -1,0 +1,183 @@
+//! A conversation as tokens, with its answers labelled.
+//!
+//! Each answer follows exactly the tokens that chat would give the model at that point. Usually each prompt extends
+//! the last, and the conversation is one sequence. Where a template writes earlier turns differently from the last,
+//! it becomes several.
+
+use anyhow::{Result, ensure};
+use luthier_tables::{Message, Role};
+
+use crate::ChatFormat;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sequence {
+    pub ids: Vec<u32>,
+    /// Whether the model learns to write each token.
+    pub learned: Vec<bool>,
+}
+
+pub struct Labelled {
+    /// The last one ends with the conversation's last answer.
+    pub sequences: Vec<Sequence>,
+    pub shortened: bool,
+}
+
+struct Exchange {
+    prompt: Vec<u32>,
+    answer: Vec<u32>,
+}
+
+impl ChatFormat {
+    /// `messages` end with an answer. Past `max_length` they lose their oldest turns, then the answer's tail.
+    pub fn label(&self, messages: &[Message], max_length: usize) -> Result<Labelled> {
+        let mut last = self.exchange(messages)?;
+        let shortened = last.len() > max_length;
+        let recent;
+        let messages = if shortened {
+            recent = recent_turns(messages, |turns| Ok(self.exchange(turns)?.len() <= max_length))?;
+            if recent.len() < messages.len() {
+                last = self.exchange(&recent)?;
+            }
+            &recent
+        } else {
+            messages
+        };
+
+        let earlier = (0..messages.len() - 1).filter(|&index| messages[index].is_learned());
+        let mut sequences: Vec<Sequence> = Vec::new();
+        for exchange in earlier.map(|index| self.exchange(&messages[..=index])).chain([Ok(last)]) {
+            let Exchange { prompt, answer } = exchange?.cut(max_length);
+            let continued = sequences.pop_if(|sequence| prompt.starts_with(&sequence.ids));
+            let mut learned = continued.unwrap_or_default().learned;
+            learned.resize(prompt.len(), false);
+            learned.resize(prompt.len() + answer.len(), true);
+            sequences.push(Sequence { ids: [prompt, answer].concat(), learned });
+        }
+        Ok(Labelled { sequences, shortened })
+    }
+
+    /// The prompt for `messages`, less its oldest turns if it has more than `max_length` tokens.
+    pub fn recent_prompt(&self, messages: &[Message], max_length: usize) -> Result<Vec<u32>> {
+        let encode = |turns: &[Message]| self.encode(&self.prompt(turns)?);
+        match encode(messages)? {
+            whole if whole.len() <= max_length => Ok(whole),
+            _ => encode(&recent_turns(messages, |turns| Ok(encode(turns)?.len() <= max_length))?),
+        }
+    }
+
+    fn exchange(&self, messages: &[Message]) -> Result<Exchange> {
+        let prompt_text = self.prompt(&messages[..messages.len() - 1])?;
+        let completion = self.completion(&prompt_text, messages)?;
+        let prompt = self.encode(&prompt_text)?;
+        ensure!(!prompt.is_empty(), "its prompt has no tokens");
+        // Some tokenizers add a space to a text that stands alone, so the answer is tokenised after its prompt. If
+        // the two merge into one token, which generation could never reproduce, a line break stands in for the prompt.
+        let after = |lead: &str, lead_ids: &[u32]| {
+            anyhow::Ok(self.encode(&format!("{lead}{completion}"))?.strip_prefix(lead_ids).map(<[u32]>::to_vec))
+        };
+        let answer = match after(&prompt_text, &prompt)? {
+            Some(answer) => answer,
+            None => after("\n", &self.encode("\n")?)?.map_or_else(|| self.encode(&completion), Ok)?,
+        };
+        ensure!(answer.last() == self.stop_ids.first(), "the tokenizer does not keep {} whole", self.end_token());
+        Ok(Exchange { prompt, answer })
+    }
+}
+
+impl Exchange {
+    fn len(&self) -> usize {
+        self.prompt.len() + self.answer.len()
+    }
+
+    /// A prompt that leaves no room for the answer loses its middle, so that the template's markers stay.
+    fn cut(mut self, max_length: usize) -> Self {
+        if self.prompt.len() >= max_length {
+            let room = max_length - self.answer.len().min(max_length / 2);
+            self.prompt.drain(room / 2..self.prompt.len() - room.div_ceil(2));
+        }
+        self.answer.truncate(max_length - self.prompt.len());
+        self
+    }
+}
+
+/// The system prompt and the most recent turns that fit, or the last turn if none do. `messages` do not fit.
+fn recent_turns(messages: &[Message], fits: impl Fn(&[Message]) -> Result<bool>) -> Result<Vec<Message>> {
+    let system = messages.iter().take_while(|message| message.role == Role::System).count();
+    let opens_turn = |&index: &usize| {
+        index == system || (messages[index].role == Role::User && messages[index - 1].role != Role::User)
+    };
+    let starts: Vec<_> = (system..messages.len()).filter(opens_turn).collect();
+    let from = |start: usize| [&messages[..system], &messages[start..]].concat();
+    let Some((&last, earlier)) = starts.split_last() else { return Ok(messages.to_vec()) };
+    let earlier = earlier.get(1..).unwrap_or_default();
+    // A template's error shows again when the chosen turns are rendered.
+    let too_long = earlier.partition_point(|&start| !fits(&from(start)).unwrap_or(true));
+    Ok(from(*earlier.get(too_long).unwrap_or(&last)))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use serde_json::json;
+
+    use super::*;
+    use crate::FormatOptions;
+
+    /// One token a character, so that lengths are easy to see.
+    fn character_format() -> ChatFormat {
+        let folder = tempfile::tempdir().unwrap();
+        let vocabulary: serde_json::Map<_, _> =
+            (' '..='~').enumerate().map(|(id, c)| (c.to_string(), json!(id))).collect();
+        let tokenizer =
+            json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "decoder": {"type": "Fuse"}});
+        let template = "{% for m in messages %}{{ m.role[0] | upper }}{{ m.content }}${% endfor %}{{ 'A' if add_generation_prompt }}";
+        let settings = json!({"eos_token": "$", "chat_template": template});
+        std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        std::fs::write(folder.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
+        ChatFormat::read(folder.path(), &FormatOptions::default()).unwrap()
+    }
+
+    fn conversation(turns: &[impl AsRef<str>]) -> Vec<Message> {
+        let roles = [Role::User, Role::Assistant].into_iter().cycle();
+        let turns = roles.zip(turns).map(|(role, text)| Message::new(role, text.as_ref()));
+        [Message::new(Role::System, "s")].into_iter().chain(turns).collect()
+    }
+
+    fn learned_text(format: &ChatFormat, sequence: &Sequence) -> String {
+        let ids: Vec<_> =
+            sequence.ids.iter().zip(&sequence.learned).filter(|(_, learned)| **learned).map(|(id, _)| *id).collect();
+        format.decode(&ids).unwrap()
+    }
+
+    #[test]
+    fn a_long_row_loses_old_turns_then_the_tail_then_the_prompts_middle() {
+        let format = character_format();
+        let messages = conversation(&["a", "b", "c", "d", "efghijkl", "mnop"]);
+        for (max_length, text, learned) in [
+            (31, "Ss$Ua$Ab$Uc$Ad$Uefghijkl$Amnop$", "b$d$mnop$"),
+            (30, "Ss$Uc$Ad$Uefghijkl$Amnop$", "d$mnop$"),
+            (24, "Ss$Uefghijkl$Amnop$", "mnop$"),
+            (16, "Ss$Uefghijkl$Amn", "mn"),
+            (14, "Ss$Ujkl$Amnop$", "mnop$"),
+        ] {
+            let labelled = format.label(&messages, max_length).unwrap();
+            let [sequence] = &labelled.sequences[..] else { panic!("one sequence") };
+            assert_eq!((format.decode(&sequence.ids).unwrap().as_str(), labelled.shortened), (text, max_length < 31));
+            assert_eq!(learned_text(&format, sequence), learned);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), cases: 100, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_row_fits_and_learns_answers_only(turns in prop::collection::vec(["[a-m]{1,30}", "[n-z]{1,30}"], 1..6), max_length in 4..120usize) {
+            let format = character_format();
+            for sequence in format.label(&conversation(&turns.concat()), max_length).unwrap().sequences {
+                let learned = learned_text(&format, &sequence);
+                prop_assert!(sequence.ids.len() <= max_length && !sequence.learned[0] && !learned.is_empty());
+                prop_assert!(learned.chars().all(|c| c >= 'n' || c == '$'), "{}", learned);
+            }
+        }
+    }
+}

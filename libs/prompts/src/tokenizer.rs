@@ -1,0 +1,82 @@
+//! A model folder's tokenizer and its settings.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use luthier_arch::read_optional_json;
+use serde_json::{Map, Value};
+use tokenizers::{AddedToken, PostProcessorWrapper, Tokenizer};
+
+const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
+
+pub struct TokenizerFiles {
+    /// Adds no tokens of its own: the template writes them all, so that there is never a second BOS.
+    pub tokenizer: Tokenizer,
+    /// Whether the tokenizer as published starts each text with its BOS.
+    pub added_bos: bool,
+    /// `bos_token` and the like, to their text.
+    pub special_tokens: Map<String, Value>,
+    pub template: Option<String>,
+}
+
+impl TokenizerFiles {
+    pub fn read(folder: &Path, model_config: &Value) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        ensure!(
+            path.exists(),
+            "{} has no tokenizer.json; Transformers writes one with `tokenizer.save_pretrained`",
+            folder.display()
+        );
+        let mut tokenizer =
+            Tokenizer::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let optional = |file: &str| read_optional_json::<Value>(&folder.join(file)).map(Option::unwrap_or_default);
+        let (settings, token_map) = (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
+
+        let mut special_tokens = Map::new();
+        for name in SPECIAL_TOKENS {
+            let stated = [&settings[name], &token_map[name]]
+                .into_iter()
+                .find_map(|token| token.as_str().or(token["content"].as_str()));
+            // GPT-2 names its tokens only by id, in the model's config.
+            let by_id = || tokenizer.id_to_token(model_config[format!("{name}_id")].as_u64()?.try_into().ok()?);
+            let token = stated.map(str::to_owned).or_else(|| settings.get(name).is_none().then(by_id)?);
+            if let Some(token) = token.filter(|token| tokenizer.token_to_id(token).is_some()) {
+                if !tokenizer.get_added_vocabulary().get_vocab().contains_key(&token) {
+                    tokenizer.add_special_tokens([AddedToken::from(&token, true)]).map_err(|error| anyhow!(error))?;
+                }
+                special_tokens.insert(name.into(), token.into());
+            }
+        }
+        for (id, token) in settings["added_tokens_decoder"].as_object().into_iter().flatten() {
+            if token["content"].as_str().is_some_and(|content| tokenizer.token_to_id(content).is_none()) {
+                let token: AddedToken =
+                    serde_json::from_value(token.clone()).with_context(|| format!("added token {id}"))?;
+                tokenizer.add_tokens([token.clone()]).map_err(|error| anyhow!(error))?;
+                ensure!(
+                    tokenizer.token_to_id(&token.content) == id.parse().ok(),
+                    "tokenizer.json and tokenizer_config.json disagree on token {id}"
+                );
+            }
+        }
+
+        let start = tokenizer.encode("a", true).map_err(|error| anyhow!(error))?.get_tokens().first().cloned();
+        let added_bos = special_tokens.get("bos_token").is_some_and(|bos| bos.as_str() == start.as_deref());
+        tokenizer.with_post_processor(None::<PostProcessorWrapper>);
+        Ok(Self { tokenizer, added_bos, special_tokens, template: template(folder, &settings)? })
+    }
+}
+
+fn template(folder: &Path, settings: &Value) -> Result<Option<String>> {
+    let path = folder.join("chat_template.jinja");
+    if path.exists() {
+        return std::fs::read_to_string(&path).map(Some).with_context(|| format!("cannot read {}", path.display()));
+    }
+    let template = match &settings["chat_template"] {
+        Value::Array(named) => {
+            &named.iter().find(|entry| entry["name"] == "default").context("no chat template is named `default`")?["template"]
+        }
+        single => single,
+    };
+    Ok(template.as_str().filter(|source| !source.is_empty()).map(str::to_owned))
+}

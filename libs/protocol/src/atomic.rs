@@ -1,0 +1,83 @@
+//! Files and folders that appear whole or not at all: written aside, synced, then renamed.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+const PARTIAL_SUFFIX: &str = ".partial";
+
+pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    publish(path, |aside| Ok(fs::write(aside, bytes)?))
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_file(path, (serde_json::to_string_pretty(value)? + "\n").as_bytes())
+}
+
+/// `fill` puts files in an empty folder, which then becomes `path`. That must be absent or empty.
+pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    publish(path, |aside| {
+        fs::create_dir_all(aside)?;
+        fill(aside)?;
+        fs::read_dir(aside)?.try_for_each(|file| Ok(File::open(file?.path())?.sync_all()?))
+    })
+}
+
+/// Renames first, so that a kill cannot leave part of the folder under its own name.
+pub fn remove_folder(path: &Path) -> Result<()> {
+    let aside = aside(path);
+    discard(&aside);
+    fs::rename(path, &aside)
+        .and_then(|()| fs::remove_dir_all(&aside))
+        .with_context(|| format!("cannot remove {}", path.display()))
+}
+
+/// Whether `path` is what an interrupted write left behind.
+pub fn is_partial(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with('.') && name.ends_with(PARTIAL_SUFFIX)
+}
+
+pub fn discard_partials(folder: &Path) {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| is_partial(path)).for_each(|path| discard(&path));
+}
+
+fn publish(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let path = std::path::absolute(path)?;
+    let aside = aside(&path);
+    discard(&aside);
+    let attempt = || {
+        write(&aside)?;
+        File::open(&aside)?.sync_all()?;
+        fs::rename(&aside, &path)?;
+        anyhow::Ok(File::open(path.parent().unwrap_or(&path))?.sync_all()?)
+    };
+    attempt().inspect_err(|_| discard(&aside)).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn aside(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}{PARTIAL_SUFFIX}", path.file_name().unwrap_or_default().to_string_lossy()))
+}
+
+fn discard(path: &Path) {
+    // Whatever cannot be removed fails the next write, which reports it.
+    let _ = fs::remove_dir_all(path).or_else(|_| fs::remove_file(path));
+}
+
+/// Fails unless the volume that will hold `path` has room for `bytes`.
+pub fn ensure_room(path: &Path, bytes: u64) -> Result<()> {
+    let path = std::path::absolute(path)?;
+    let free = fs4::available_space(path.ancestors().find(|folder| folder.exists()).unwrap_or(&path))?;
+    let (needed_mib, free_mib) = (bytes.div_ceil(1 << 20), free >> 20);
+    anyhow::ensure!(
+        bytes <= free,
+        "not enough disk space for {}: {needed_mib} MiB needed, {free_mib} MiB free",
+        path.display()
+    );
+    Ok(())
+}

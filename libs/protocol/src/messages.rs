@@ -1,0 +1,142 @@
+//! The engine's requests and events, one JSON object a line.
+
+use std::path::PathBuf;
+
+use luthier_recipe::{Precision, Recipe, Resources};
+use luthier_tables::Message;
+use serde::{Deserialize, Serialize};
+
+use crate::{Environment, Failure, Scores, Summary};
+
+/// Raised when a message changes so that one side would misread the other.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// An engine's first request is `Train` or `Load`. It exits when its standard input closes.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Request {
+    /// Trains or resumes; answered by progress events, then `Finished` or `Failed`.
+    Train(Box<TrainRequest>),
+    /// Loads a model for the requests below; answered by `Loaded`.
+    Load(LoadRequest),
+    /// Answered by `Text` events, then `Answered`.
+    Generate { messages: Vec<Message>, sampling: Sampling },
+    /// Writes the logits of packed sequences to a safetensors file; answered by `Written`.
+    Logits { sequences: Vec<Vec<u32>>, output: PathBuf },
+    /// Saves and ends the training, or cuts the current answer short.
+    Stop,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TrainRequest {
+    pub recipe: Recipe,
+    /// The folder that holds `recipe.model`.
+    pub base: PathBuf,
+    pub output: PathBuf,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LoadRequest {
+    pub model: ModelFolders,
+    #[serde(default)]
+    pub precision: Precision,
+    #[serde(default)]
+    pub resources: Resources,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelFolders {
+    /// A Transformers folder.
+    pub base: PathBuf,
+    /// A PEFT adapter on it.
+    pub adapter: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sampling {
+    pub max_new_tokens: usize,
+    /// 0 is greedy.
+    pub temperature: f64,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f64>,
+    pub stop: Vec<String>,
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { max_new_tokens: 512, temperature: 0.0, top_k: None, top_p: None, stop: Vec::new(), seed: 0 }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Event {
+    /// Always the first line.
+    Ready {
+        protocol: u32,
+    },
+    Note {
+        message: String,
+    },
+    Warning {
+        message: String,
+    },
+    /// Step `step + 1` is about to begin; `step` is above 0 on a resume.
+    Started {
+        step: usize,
+        steps: usize,
+        train_rows: usize,
+        validation_rows: usize,
+        parameters: u64,
+        trained_parameters: u64,
+        environment: Environment,
+    },
+    Step {
+        step: usize,
+        epoch: f64,
+        loss: f64,
+        learning_rate: f64,
+        gradient_norm: f64,
+        tokens: u64,
+        seconds: f64,
+    },
+    Evaluated {
+        step: usize,
+        scores: Scores,
+    },
+    Checkpoint {
+        step: usize,
+    },
+    Finished(Summary),
+    Loaded {
+        device: String,
+        precision: Precision,
+    },
+    Text {
+        text: String,
+    },
+    Answered(Answer),
+    Written,
+    Failed(Failure),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub text: String,
+    pub finish: Finish,
+    pub prompt_tokens: usize,
+    pub tokens: usize,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    /// An end token or a stop string.
+    Stop,
+    /// `max_new_tokens`, or the model's context.
+    Length,
+    Cancelled,
+}

@@ -1,0 +1,177 @@
+//! The files of a run.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use luthier_arch::read_optional_json;
+use luthier_recipe::Recipe;
+use serde::{Deserialize, Serialize};
+
+use crate::{Checkpoints, atomic};
+
+/// The version of the run folder's layout and files.
+const FORMAT: u32 = 1;
+const MANIFEST_FILE: &str = "run.json";
+
+/// `loss`, and one key a metric.
+pub type Scores = BTreeMap<String, f64>;
+
+/// What a run was made from, beyond its recipe.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    /// Seconds since 1970. Templates that print the date print this one throughout the run.
+    pub created: i64,
+    /// BLAKE3 of the tokens and labels of the training and validation rows.
+    pub data_hash: String,
+    /// BLAKE3 of a base model in a folder. One from the Hub is pinned by its commit.
+    pub base_hash: Option<String>,
+}
+
+impl Manifest {
+    pub fn new(created: i64, data_hash: String, base_hash: Option<String>) -> Self {
+        Self { format: FORMAT, created, data_hash, base_hash }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Succeeded,
+    /// Stopped on request, after saving.
+    Paused,
+    Failed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub status: Status,
+    pub steps: usize,
+    pub tokens: u64,
+    pub tokens_per_second: Option<f64>,
+    pub seconds: f64,
+    pub peak_rss_mib: u64,
+    pub first_loss: Option<f64>,
+    pub train_loss: Option<f64>,
+    pub validation: Option<Scores>,
+    /// The step whose weights are in `model/`.
+    pub kept_step: Option<usize>,
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Prediction {
+    /// The conversation before its last answer, as the model sees it.
+    pub input: String,
+    pub target: String,
+    pub prediction: Option<String>,
+    #[serde(flatten)]
+    pub scores: Scores,
+}
+
+#[derive(Clone)]
+pub struct RunFolder(PathBuf);
+
+impl RunFolder {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn is_run(&self) -> bool {
+        self.0.join(MANIFEST_FILE).exists()
+    }
+
+    pub fn model(&self) -> PathBuf {
+        self.0.join("model")
+    }
+
+    pub fn events(&self) -> PathBuf {
+        self.0.join("events.jsonl")
+    }
+
+    pub fn checkpoints(&self) -> Checkpoints {
+        Checkpoints(self.0.join("checkpoints"))
+    }
+
+    pub fn manifest(&self) -> Result<Option<Manifest>> {
+        let Some(json) = read_optional_json::<serde_json::Value>(&self.0.join(MANIFEST_FILE))? else { return Ok(None) };
+        ensure!(
+            json["format"] == FORMAT,
+            "{} has run format {}; this Luthier reads {FORMAT}",
+            self.0.display(),
+            json["format"]
+        );
+        Ok(Some(
+            serde_json::from_value(json)
+                .with_context(|| format!("cannot read {}/{MANIFEST_FILE}", self.0.display()))?,
+        ))
+    }
+
+    /// Absent until the run has begun.
+    pub fn recipe(&self) -> Result<Option<Recipe>> {
+        let path = self.0.join("recipe.yaml");
+        (self.manifest()?.is_some() && path.exists()).then(|| luthier_recipe::load(&path, &[])).transpose()
+    }
+
+    pub fn summary(&self) -> Result<Option<Summary>> {
+        read_optional_json(&self.summary_path())
+    }
+
+    /// Creates the folder if need be, and keeps other engines out of it until the returned file is dropped.
+    pub fn lock(&self) -> Result<File> {
+        let path = self.0.display();
+        let folder = fs::create_dir_all(&self.0).and_then(|()| File::open(&self.0));
+        let folder = folder.with_context(|| format!("cannot use {path} as a run folder"))?;
+        // An engine whose caller was just killed takes a moment to go.
+        for _ in 0..100 {
+            match folder.try_lock() {
+                Err(fs::TryLockError::WouldBlock) => sleep(Duration::from_millis(30)),
+                // Some network file systems cannot lock a folder, and must still be usable.
+                Ok(()) | Err(fs::TryLockError::Error(_)) => {
+                    let mut paths = fs::read_dir(&self.0)?.flatten().map(|entry| entry.path());
+                    let is_empty = paths.all(|path| atomic::is_partial(&path) || path.ends_with("lost+found"));
+                    ensure!(
+                        is_empty || self.is_run(),
+                        "{path} holds other files and is not a run; choose another --output"
+                    );
+                    atomic::discard_partials(&self.0);
+                    return Ok(folder);
+                }
+            }
+        }
+        bail!("another process is training in {path}")
+    }
+
+    /// Marks the run as under way: it has its manifest and recipe, and no summary.
+    pub fn begin(&self, manifest: &Manifest, recipe: &Recipe) -> Result<()> {
+        atomic::write_json(&self.0.join(MANIFEST_FILE), manifest)?;
+        atomic::write_file(&self.0.join("recipe.yaml"), luthier_recipe::to_yaml(recipe)?.as_bytes())?;
+        if self.summary_path().exists() {
+            fs::remove_file(self.summary_path())?;
+        }
+        Ok(())
+    }
+
+    pub fn write_predictions(&self, predictions: &[Prediction]) -> Result<()> {
+        let lines = predictions.iter().map(|prediction| Ok(serde_json::to_string(prediction)? + "\n"));
+        atomic::write_file(&self.0.join("predictions.jsonl"), lines.collect::<Result<String>>()?.as_bytes())
+    }
+
+    pub fn write_summary(&self, summary: &Summary) -> Result<()> {
+        atomic::write_json(&self.summary_path(), summary)
+    }
+
+    fn summary_path(&self) -> PathBuf {
+        self.0.join("summary.json")
+    }
+}

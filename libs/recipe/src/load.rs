@@ -1,0 +1,165 @@
+//! Reads a recipe file, applies `--set` overrides and anchors its paths.
+
+use std::{fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+
+use crate::{Keep, Recipe, Schedule, schema};
+
+const MAX_RECIPE_BYTES: u64 = 1 << 20;
+
+/// `overrides` are `KEY=YAML`. Paths in the file start at its folder, and those in overrides at the current one.
+pub fn load(path: &Path, overrides: &[String]) -> Result<Recipe> {
+    let read = || {
+        let file = File::open(path)?;
+        ensure!(file.metadata()?.len() <= MAX_RECIPE_BYTES, "a recipe is a YAML or JSON file of at most 1 MiB");
+        let mut recipe = parse_yaml(file)?;
+        anchor_paths(&mut recipe, std::path::absolute(path)?.parent().unwrap_or(path));
+        for assignment in overrides {
+            set(&mut recipe, assignment).with_context(|| format!("--set {assignment}"))?;
+        }
+        anchor_paths(&mut recipe, &std::env::current_dir()?);
+        from_value(recipe)
+    };
+    read().with_context(|| format!("recipe {}", path.display()))
+}
+
+pub fn to_yaml(recipe: &Recipe) -> Result<String> {
+    Ok(serde_saphyr::to_string(recipe)?)
+}
+
+fn parse_yaml(text: impl Read) -> Result<Value> {
+    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    Ok(serde_saphyr::from_reader_with_options(text, options)?)
+}
+
+fn set(recipe: &mut Value, assignment: &str) -> Result<()> {
+    let (path, text) = assignment.split_once('=').context("expected KEY=VALUE")?;
+    let value = parse_yaml(text.as_bytes())?;
+    let rival = match path {
+        "training.steps" => "epochs",
+        "training.epochs" => "steps",
+        _ => "",
+    };
+    if let Some(Value::Object(training)) = recipe.get_mut("training") {
+        training.remove(rival);
+    }
+    let slot = path.split('.').fold(recipe, |section, key| {
+        if !section.is_object() {
+            *section = json!({});
+        }
+        &mut section[key]
+    });
+    *slot = value;
+    Ok(())
+}
+
+fn anchor_paths(recipe: &mut Value, folder: &Path) {
+    for pointer in ["/model", "/data/train", "/data/validation"] {
+        let Some(Value::String(text)) = recipe.pointer_mut(pointer) else { continue };
+        let path = match (text.strip_prefix("~/"), std::env::home_dir()) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => folder.join(&text),
+        };
+        let is_path = match pointer {
+            "/model" => !text.is_empty() && (path.is_dir() || text.starts_with(['.', '~'])),
+            _ => text != "none" && !text.contains("://"),
+        };
+        if is_path {
+            // A file keeps its own name, since a link's target may lack the extension.
+            let real = match (path.parent(), path.file_name()) {
+                (Some(parent), Some(name)) if !path.is_dir() => parent.canonicalize().map(|parent| parent.join(name)),
+                _ => path.canonicalize(),
+            };
+            *text = real.unwrap_or(path).to_string_lossy().into_owned();
+        }
+    }
+}
+
+pub(crate) fn from_value(value: Value) -> Result<Recipe> {
+    let problems = schema::problems(&value);
+    ensure!(problems.is_empty(), "{}", problems.join("\n  "));
+    let mut recipe: Recipe = serde_path_to_error::deserialize(value).map_err(|error| anyhow!("{error}"))?;
+    let peak_rate = recipe.resolve_learning_rate();
+    let Recipe { training, data, evaluation, .. } = &recipe;
+    ensure!(training.epochs.is_none() || training.steps.is_none(), "training: give `epochs` or `steps`, not both");
+    ensure!(training.min_learning_rate <= peak_rate, "training.min_learning_rate is above the learning rate");
+    if training.schedule == Schedule::Constant && training.min_learning_rate > 0.0 {
+        bail!("training.min_learning_rate needs the cosine or linear schedule");
+    }
+    let columns = &data.columns;
+    if columns.messages.is_some() && [&columns.prompt, &columns.input, &columns.answer].iter().any(|c| c.is_some()) {
+        bail!("data.columns: give `messages`, or `prompt` and `answer`, not both");
+    }
+    let needs_validation = [
+        ("training.keep: best", training.keep == Keep::Best),
+        ("data.validation_limit", data.validation_limit.is_some()),
+        ("evaluation.every", evaluation.every.is_some()),
+        ("evaluation.batches", evaluation.batches.is_some()),
+        ("evaluation.before_training", evaluation.before_training),
+    ];
+    match needs_validation.iter().find(|(_, given)| *given) {
+        Some((key, _)) if data.validation.get().is_none() => bail!("`{key}` needs rows, but data.validation is `none`"),
+        _ => Ok(recipe),
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::{OrNone, Validation};
+
+    pub fn recipe_with(overrides: &[&str]) -> Result<Recipe> {
+        let mut recipe = json!({"task": "chat", "model": "org/name", "data": {"train": "rows.json"}});
+        for assignment in overrides {
+            set(&mut recipe, assignment)?;
+        }
+        from_value(recipe)
+    }
+
+    #[test]
+    fn errors_name_the_key_and_the_fix() {
+        for (assignment, expected) in [
+            ("training.learning_rat=1", "training.learning_rat: unknown key; did you mean `training.learning_rate`?"),
+            ("epochs=1", "did you mean `training.epochs`?"),
+            ("training.num_train_epochs=1", "did you mean `training.epochs`?"),
+            ("lora.r=8", "did you mean `lora.rank`?"),
+            ("training.batch_size=0", "training.batch_size: expected a whole number (at least 1"),
+            ("training.batch_size=1.5", "found 1.5"),
+            ("training.seed=-1", "training.seed: expected a whole number (at least 0)"),
+            ("training.betas=[0.9]", "a list of 2"),
+            ("training.betas=[0.9, 1]", "training.betas"),
+            ("training.micro_batch_size=0", "`auto` or a whole number (at least 1)"),
+            ("training.shuffle=no", "`true` or `false`"),
+            ("lora=false", "lora: expected `none` or a mapping"),
+            ("lora.dropout=1", "below 1"),
+            ("data.validation=1.0", "above 0, below 1"),
+            ("data={}", "data.train: missing"),
+            ("task=dance", "task: expected `chat`"),
+            ("parallel.data=2", "parallel.data: expected `1`"),
+            ("resources.device=tpu", "resources.device: expected `auto`"),
+            ("training={epochs: 1, steps: 2}", "not both"),
+            ("training.min_learning_rate=1", "above the learning rate"),
+        ] {
+            let message = format!("{:#}", recipe_with(&[assignment]).unwrap_err());
+            assert!(message.contains(expected), "{assignment}: {message}");
+        }
+    }
+
+    #[test]
+    fn setting_steps_replaces_epochs() {
+        let training = recipe_with(&["training.epochs=2", "training.steps=7"]).unwrap().training;
+        assert_eq!((training.epochs, training.steps), (None, Some(7)));
+    }
+
+    #[test]
+    fn a_saved_recipe_reads_back_unchanged() {
+        for prompt in ["none", "no", "007", "1e3", " a: b\n\n  # c \n", "~", "null", "\u{2028}\t\r"] {
+            let mut recipe = recipe_with(&["training.learning_rate=2e-4", "data.columns.prompt=2"]).unwrap();
+            recipe.data.system_prompt = Some(prompt.into());
+            assert_eq!(recipe.data.validation, OrNone::Some(Validation::Share(0.05)));
+            assert_eq!(from_value(parse_yaml(to_yaml(&recipe).unwrap().as_bytes()).unwrap()).unwrap(), recipe);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! JSON and JSON Lines: a series of objects, or of lists of objects.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Deserializer, value::RawValue};
+
+use crate::{Row, text::Lines};
+
+/// Keys under which a file that is one object keeps its rows.
+const WRAPPERS: [&str; 5] = ["data", "rows", "train", "examples", "records"];
+
+pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
+    let (mut rows, mut lines) = (Vec::new(), Lines::new(text));
+    for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
+        let mut value = value.map_err(|error| anyhow!("not valid JSON: {error}"))?;
+        if value.get().len() == text.trim().len() {
+            value = wrapped_list(value).unwrap_or(value);
+        }
+        let items = if value.get().starts_with('[') { serde_json::from_str(value.get())? } else { vec![value] };
+        for item in items {
+            let line = lines.at(item.get().as_ptr().addr() - text.as_ptr().addr());
+            ensure!(item.get().starts_with('{'), "line {line}: a row must be a JSON object");
+            let cells =
+                serde_json::from_str(item.get()).with_context(|| format!("in the row that starts at line {line}"))?;
+            rows.push(Row { line, cells });
+            if rows.len() == limit {
+                return Ok(rows);
+            }
+        }
+    }
+    Ok(rows)
+}
+
+fn wrapped_list(file: &RawValue) -> Option<&RawValue> {
+    let object: BTreeMap<String, &RawValue> = serde_json::from_str(file.get()).ok()?;
+    let mut lists = object.iter().filter(|(_, value)| value.get().starts_with('['));
+    let (key, list) = lists.next()?;
+    (lists.next().is_none() && WRAPPERS.contains(&key.to_lowercase().as_str())).then_some(list)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_layout_gives_the_rows_with_their_lines() {
+        let lines = |text| rows(text, usize::MAX).unwrap().iter().map(|row| row.line).collect::<Vec<_>>();
+        assert_eq!(lines("{\"a\": \"\u{2029}\"}\r\n\r\n{\"a\": 2}\r\n"), [1, 3]);
+        assert_eq!(lines("[\n {\"a\":\n 1},\n {\"a\": 2}]"), [2, 4]);
+        assert_eq!(lines("{\"version\": 1, \"data\": [\n{\"a\": 1},\n{\"a\": 2}]}"), [2, 3]);
+        assert_eq!(lines("{\"messages\": [{\"role\": \"user\"}, {\"role\": \"assistant\"}]}"), [1]);
+    }
+
+    #[test]
+    fn errors_name_the_line() {
+        let deep = format!("{{}}\n{{\"a\": {}{}}}", "[".repeat(100_000), "]".repeat(100_000));
+        for text in ["{}\n{\"a\": }", "{}\n3", "[{},\n\"a\"]", &deep] {
+            let message = format!("{:#}", rows(text, usize::MAX).unwrap_err());
+            assert!(message.contains("line 2"), "{message}");
+        }
+    }
+}

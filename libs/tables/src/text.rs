@@ -1,0 +1,56 @@
+//! Bytes to text, and offsets to line numbers.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8};
+
+const MAX_FILE_BYTES: u64 = 4 << 30;
+const DETECTION_BYTES: usize = 1 << 20;
+
+/// The file's text, and the name of its encoding if that had to be guessed.
+pub fn read(path: &Path, label: Option<&str>) -> Result<(String, Option<&'static str>)> {
+    ensure!(fs::metadata(path)?.len() <= MAX_FILE_BYTES, "a data file may hold at most 4 GiB");
+    let bytes = fs::read(path)?;
+    let stated =
+        label.map(|label| Encoding::for_label(label.as_bytes()).with_context(|| format!("unknown encoding `{label}`")));
+    let assumed = stated.transpose()?.unwrap_or_else(|| detect(&bytes));
+    let (text, used, damaged) = assumed.decode(&bytes);
+    if let Some(offset) = text.find(|c| (damaged && c == char::REPLACEMENT_CHARACTER) || c == '\0') {
+        let line = Lines::new(&text).at(offset);
+        bail!("line {line} is not {} text; repair it, or name the file's encoding in data.encoding", used.name());
+    }
+    let guessed = label.is_none() && used != UTF_8 && Encoding::for_bom(&bytes).is_none();
+    Ok((text.into_owned(), guessed.then(|| used.name())))
+}
+
+fn detect(bytes: &[u8]) -> &'static Encoding {
+    let valid = Encoding::utf8_valid_up_to(bytes);
+    // Damaged UTF-8 must be reported: read as another encoding, all of its accents would change.
+    if valid == bytes.len() || !bytes[..valid].is_ascii() {
+        return UTF_8;
+    }
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(&bytes[..bytes.len().min(valid + DETECTION_BYTES)], false);
+    detector.guess(None, Utf8Detection::Deny)
+}
+
+/// Line numbers for offsets that only grow.
+pub struct Lines<'a> {
+    text: &'a [u8],
+    offset: usize,
+    line: usize,
+}
+
+impl<'a> Lines<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text: text.as_bytes(), offset: 0, line: 1 }
+    }
+
+    pub fn at(&mut self, offset: usize) -> usize {
+        self.line += self.text[self.offset..offset].iter().filter(|&&byte| byte == b'\n').count();
+        self.offset = offset;
+        self.line
+    }
+}

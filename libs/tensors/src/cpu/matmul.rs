@@ -1,0 +1,159 @@
+//! A sum of matrix products, gathered in fp32 and rounded once. A layer and its adapter make one pass over the output.
+
+use std::ops::Range;
+
+use tch::{Kind, Tensor};
+
+use super::{
+    math::Element,
+    matrix::Matrix,
+    workers::{Output, Scratch, split, values},
+};
+
+/// The side of a unit of work, and the width in which the right operand is packed.
+const TILE: usize = 64;
+/// A packed panel and the sums of its rows stay in the second-level cache.
+const MAX_DEPTH: usize = 1024;
+const MAX_ROWS: usize = 1024;
+/// Multiply-adds below which a second thread costs more than it saves.
+const THREAD_WORK: usize = 1 << 20;
+
+/// The result is `scale * sum + bias + residual`.
+pub struct Finish<'a> {
+    pub kind: Kind,
+    pub scale: f32,
+    /// fp32, one value a column.
+    pub bias: Option<&'a Tensor>,
+    /// fp32, of the result's shape.
+    pub residual: Option<&'a Tensor>,
+}
+
+impl Finish<'_> {
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, scale: 1.0, bias: None, residual: None }
+    }
+}
+
+/// Each term is `[left, right]`, all of one kind. Either may be a transposed view.
+pub fn matmul(terms: &[[&Tensor; 2]], finish: &Finish) -> Tensor {
+    with_element!(terms[0][0].kind(), T => with_element!(finish.kind, Out => typed::<T, Out>(terms, finish)))
+}
+
+fn typed<T: Element, Out: Element>(terms: &[[&Tensor; 2]], finish: &Finish) -> Tensor {
+    let mut terms: Vec<_> = terms.iter().map(|term| term.map(Matrix::<T>::of)).collect();
+    let [left, right] = terms[0];
+    let (rows, columns) = (left.rows, right.columns);
+    assert!(terms.iter().all(|[left, right]| (left.rows, left.columns, right.columns) == (rows, right.rows, columns)));
+    // The left operand is read where it lies, and the right one is copied. So the transposed product is cheaper when
+    // generation multiplies a few rows by a weight, and when an adapter's gradient has a large, transposed left side.
+    let flipped = if left.has_whole_rows() {
+        rows <= TILE / 2 && !right.has_whole_rows()
+    } else {
+        columns <= TILE && columns < rows
+    };
+    if flipped {
+        terms.iter_mut().for_each(|term| *term = [term[1].t(), term[0].t()]);
+    }
+    let copies: Vec<_> = terms
+        .iter()
+        .map(|[left, _]| (!left.has_whole_rows() || left.columns % T::GROUP != 0).then(|| padded_rows(*left)))
+        .collect();
+    for ([left, _], copy) in terms.iter_mut().zip(&copies) {
+        *left = copy.as_ref().map_or(*left, Matrix::of);
+    }
+
+    let (bias, residual, scale) = (finish.bias.map(values::<f32>), finish.residual.map(values::<f32>), finish.scale);
+    let output = Output::<Out>::new(rows, columns);
+    sum_products(&terms, |top, first, sums, spare| {
+        let (top, first, sums) = if flipped {
+            sums.t().copy_to(&mut spare[..sums.rows * sums.columns], sums.rows);
+            (first, top, Matrix::new(spare, sums.columns, sums.rows, sums.rows))
+        } else {
+            (top, first, sums)
+        };
+        let addends = [
+            bias.map(|bias| (&bias[first..], 0)),
+            residual.map(|residual| (&residual[top * columns + first..], columns)),
+        ];
+        // SAFETY: each tile is given to one thread, once.
+        store(sums, scale, addends, |row| unsafe { output.part(top + row, first, sums.columns) });
+    });
+    output.finish()
+}
+
+/// A copy with whole rows, padded with zeros to one of few lengths.
+fn padded_rows<T: Element>(matrix: Matrix<T>) -> Tensor {
+    let stride = matrix.columns.next_multiple_of(32);
+    let copy = Output::<T>::new(matrix.rows, stride);
+    split(matrix.rows.div_ceil(TILE), 1, |bands| {
+        for top in bands.map(|band| band * TILE) {
+            let band = matrix.block(top..top + TILE, 0..matrix.columns);
+            // SAFETY: bands do not overlap.
+            band.copy_to(unsafe { copy.part(top, 0, band.rows * stride) }, stride);
+        }
+    });
+    copy.finish()
+}
+
+/// Calls `done(row, column, sums, spare)` for each tile of the result, with a spare buffer of a tile's size.
+fn sum_products<'a, T: Element>(
+    terms: &[[Matrix<'a, T>; 2]],
+    done: impl Fn(usize, usize, Matrix<f32>, &mut [f32]) + Sync,
+) {
+    let (rows, columns) = (terms[0][0].rows, terms[0][1].columns);
+    let bands = rows.div_ceil(TILE);
+    let steps: Vec<_> = terms
+        .iter()
+        .flat_map(|&[left, right]| {
+            let depth = left.columns.div_ceil(left.columns.div_ceil(MAX_DEPTH)).next_multiple_of(32);
+            (0..left.columns)
+                .step_by(depth)
+                .map(move |k| [left.block(0..rows, k..k + depth), right.block(k..k + depth, 0..columns)])
+        })
+        .collect();
+    let tile_work = TILE * columns.clamp(16, TILE) * steps.iter().map(|[left, _]| left.columns).sum::<usize>();
+
+    // Tiles are numbered down each panel of columns, so that a thread packs a panel once for many of them.
+    split(bands * columns.div_ceil(TILE), THREAD_WORK / tile_work, |Range { mut start, end }| {
+        let mut scratch = Scratch::new();
+        let ([packed], [sums, spare]) = scratch.buffers::<T, 1, 2>([MAX_DEPTH * TILE], [MAX_ROWS * TILE, TILE * TILE]);
+        let panel = |right: Matrix<'a, T>, tile: usize| {
+            right.block(0..right.rows, tile / bands * TILE..(tile / bands + 1) * TILE)
+        };
+        while start < end {
+            let tiles = (end - start).min(bands - start % bands).min(MAX_ROWS / TILE);
+            for (index, &[left, right]) in steps.iter().enumerate() {
+                let right = panel(right, start);
+                let width = right.columns.next_multiple_of(16);
+                right.pack(&mut packed[..left.columns * width], width);
+                let upcoming = match steps.get(index + 1) {
+                    Some(&[_, next]) => Some(panel(next, start)),
+                    None => (start + tiles < end).then(|| panel(steps[0][1], start + tiles)),
+                };
+                for (tile, sums) in sums.chunks_exact_mut(TILE * width).take(tiles).enumerate() {
+                    let top = (start % bands + tile) * TILE;
+                    let left = left.block(top..top + TILE, 0..left.columns);
+                    upcoming.inspect(|upcoming| upcoming.prefetch(tile, tiles));
+                    left.multiply(packed, width, sums, width, index > 0);
+                    if index + 1 == steps.len() {
+                        done(top, start / bands * TILE, Matrix::new(sums, left.rows, right.columns, width), spare);
+                    }
+                }
+            }
+            start += tiles;
+        }
+    });
+}
+
+vectorised! {
+    /// Each addend is its values and their row stride.
+    fn store<'a, Out: Element>(sums: Matrix<'_, f32>, scale: f32, addends: [Option<(&[f32], usize)>; 2], out: impl Fn(usize) -> &'a mut [Out]) {
+        let [bias, residual] = addends.map(|addend| addend.unwrap_or((&[0.0; TILE], 0)));
+        for row in 0..sums.rows {
+            let addends = bias.0[row * bias.1..].iter().zip(&residual.0[row * residual.1..]);
+            for ((out, sum), (bias, residual)) in out(row).iter_mut().zip(sums.row(row)).zip(addends) {
+                *out = Out::narrow(sum.mul_add(scale, *bias) + residual);
+            }
+        }
+    }
+}

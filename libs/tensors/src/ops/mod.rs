@@ -1,0 +1,20 @@
+//! The operations that models are written in. Weights may be stored in any float type; arithmetic is in the type of
+//! the activations.
+
+mod attention;
+mod cross_entropy;
+mod dropout;
+mod linear;
+mod pointwise;
+#[cfg(test)]
+mod reference;
+
+pub use attention::{Attention, Segments};
+pub use cross_entropy::{Losses, cross_entropy};
+pub use dropout::{DropoutKeys, dropout};
+pub use linear::{Linear, LowRank, logits};
+pub use pointwise::{Rotation, rms_norm, swiglu};
+
+fn is_fused(activations: &tch::Tensor) -> bool {
+    crate::device::is_fused(activations.device(), activations.kind())
+}
