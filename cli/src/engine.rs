@@ -49,18 +49,11 @@ impl Engine {
     pub fn start() -> Result<Self> {
         let program = env::current_exe()?.with_file_name("luthier-engine");
         let mut command = Command::new(&program);
-        let prepend = |name: &str, first: String| {
-            [Some(first), env::var(name).ok().filter(|rest| !rest.is_empty())]
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(":")
-        };
         if let Some(libtorch) = find_libtorch()? {
-            command.env("LD_LIBRARY_PATH", prepend("LD_LIBRARY_PATH", libtorch.join("lib").display().to_string()));
+            let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+            let folders = [libtorch.join("lib")].into_iter().chain(inherited.iter().flat_map(env::split_paths));
+            command.env("LD_LIBRARY_PATH", env::join_paths(folders)?);
         }
-        // Huge pages for the heap, which holds the tensors.
-        command.env("GLIBC_TUNABLES", prepend("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1".into()));
         let child = command.env_remove("HF_TOKEN").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child =
             child.with_context(|| format!("cannot start {}, which belongs beside `luthier`", program.display()))?;

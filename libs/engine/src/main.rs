@@ -16,8 +16,8 @@ use luthier_protocol::{Event, Failure, PROTOCOL_VERSION, Request};
 use crate::caller::Caller;
 
 fn main() -> ExitCode {
-    // Panics are caught and reported as events; their text is for developers.
-    if std::env::var_os("RUST_BACKTRACE").is_none() {
+    // Panics are caught and reported as events; `RUST_BACKTRACE=full` shows where they began.
+    if !std::env::var("RUST_BACKTRACE").is_ok_and(|level| level == "full") {
         std::panic::set_hook(Box::new(|_| {}));
     }
     match luthier_tensors::catch(serve) {

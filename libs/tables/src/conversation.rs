@@ -200,7 +200,8 @@ mod tests {
             json!({"conversations": [{"from": "human", "value": "a\nb"}, {"from": "gpt", "value": " c"}]}),
         ] {
             let expected = [Message::new(Role::User, "a\nb"), Message::new(Role::Assistant, " c")];
-            assert_eq!(read(row.clone()).unwrap().kept[0].messages, expected, "{row}");
+            let found = &read(row.clone()).unwrap().kept[0].messages;
+            assert!(json!(found) == json!(expected) && found[1].is_learned(), "{row}");
         }
     }
 

@@ -1,0 +1,159 @@
+"""Checks CUDA against CPU results, then times LoRA on a random-weight Llama beside Transformers with PEFT."""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers.utils import logging
+
+import driver
+from random_models import ARCHITECTURES, TINY, conversations, make_model, make_tokenizer, sentence
+
+# Llama 3.2 1B's shape: 1.24 billion parameters.
+LARGE = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+# The largest error allowed against the CPU in fp32, as a share of the largest value.
+TOLERANCES = {"fp32": 2e-3, "bf16": 6e-2}
+
+
+@dataclass
+class Target:
+    device: str
+    precision: str
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def write_recipe(folder: Path, model: Path, rows: list[driver.Json], **sections: object) -> Path:
+    data = {"train": str(driver.write_lines(folder / "rows.jsonl", rows)), "validation": "none"}
+    path = folder / "recipe.json"
+    path.write_text(json.dumps({"task": "chat", "model": str(model), "data": data, **sections}))
+    return path
+
+
+def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, torch.Tensor]]:
+    """What one device computes, as named tensors."""
+    with driver.session(model, None, target.precision, target.device, target.env) as engine:
+        yield "logits", engine.logits([list(range(5, 150)), [7], list(range(40, 70))])
+        answer = engine.answer("maple neck", max_new_tokens=24)
+        if target.precision == "fp32":
+            yield "greedy answer", torch.tensor([float(hash(answer["text"]) % 1009 + 1)])
+
+    recipe = write_recipe(folder, model, conversations(40), training={"steps": 6, "learning_rate": 2e-3})
+    common = {"resources.device": target.device, "training.precision": target.precision, "data.validation": 0.2}
+    variants: dict[str, driver.Json] = {
+        "LoRA": {"lora.dropout": 0.1, "training.micro_batch_size": 3},
+        "full": {"lora": "none", "training.recompute": True},
+    }
+    for name, settings in variants.items():
+        with tempfile.TemporaryDirectory() as run:
+            options = driver.assignments({**common, **settings, "evaluation.max_new_tokens": 8})
+            [summary] = driver.results("train", recipe, "--output", run, *options, env=target.env)
+            steps = driver.events(Path(run), "step")
+            yield f"{name} losses", torch.tensor([*(step["loss"] for step in steps), summary["validation"]["loss"]])
+            yield f"{name} gradient norms", torch.tensor([step["gradient_norm"] for step in steps])
+
+
+def compare(folder: Path, architectures: list[str], targets: list[Target]) -> bool:
+    passed = True
+    for architecture in architectures:
+        model = make_model(folder / architecture, architecture)
+        expected = dict(outcomes(folder, model, Target("cpu", "fp32")))
+        for target in targets:
+            label = f"{architecture:8}{target.precision:5}"
+            try:
+                for name, found in outcomes(folder, model, target):
+                    error = ((found - expected[name]).abs().max() / expected[name].abs().max()).item()
+                    is_close = error <= (0 if name == "greedy answer" else TOLERANCES[target.precision])
+                    print(f"{'ok  ' if is_close else 'FAIL'} {label}{name:22}error {error:.1e}", flush=True)
+                    passed &= is_close
+            except RuntimeError as failure:
+                print(f"FAIL {label}{failure}", flush=True)
+                passed = False
+    return passed
+
+
+def time_lora(folder: Path, target: Target, shape: driver.Json, arguments: argparse.Namespace) -> bool:
+    model, tokenizer, generator = folder / "timed", make_tokenizer(), random.Random(1)
+    config = LlamaConfig(**{"vocab_size": len(tokenizer), **shape}, tie_word_embeddings=True)
+    with torch.device(target.device):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
+    torch.cuda.empty_cache()
+    tokenizer.save_pretrained(model)
+    # Rows of nearly one length, so that the peer loses little to padding.
+    words = arguments.words
+    rows = [
+        {"prompt": sentence(generator, 20, 20), "answer": sentence(generator, words * 9 // 10, words)}
+        for _ in range(arguments.steps * arguments.batch_size)
+    ]
+    training = {"epochs": 1, "batch_size": arguments.batch_size, "shuffle": False, "precision": "bf16"}
+    training |= {"schedule": "constant", "warmup_steps": 0}
+    recipe = write_recipe(folder, model, rows, training=training, resources={"device": target.device})
+    tokens = driver.write_lines(folder / "tokens.jsonl", driver.results("data", "preview", recipe))
+
+    def luthier() -> driver.Json:
+        with tempfile.TemporaryDirectory() as run:
+            return driver.results("train", recipe, "--output", run, env=target.env)[0]
+
+    def peer(*options: str) -> driver.Json:
+        script = Path(__file__).parent / "peers/lora_gpu.py"
+        sizes = [f"--batch-size={arguments.batch_size}", f"--device={target.device}"]
+        output = subprocess.check_output([sys.executable, script, model, tokens, *sizes, *options], text=True)
+        return json.loads(output.splitlines()[-1])
+
+    runs = [[luthier(), peer(), peer("--bf16-adapter")] for _ in range(arguments.runs)]
+    speeds = [statistics.median(run["tokens_per_second"] for run in column) for column in zip(*runs, strict=True)]
+    for name, speed in zip(["Luthier", "PEFT, fp32 adapter", "PEFT, bf16 adapter"], speeds, strict=True):
+        print(f"{name:20}{speed:10.0f} tokens a second")
+    print(f"Luthier / the faster peer: {speeds[0] / max(speeds[1:]):.2f}")
+    ours, theirs = runs[0][:2]
+    is_same = ours["tokens"] == theirs["tokens"] and abs(ours["first_loss"] / theirs["first_loss"] - 1) < 0.01
+    print(f"{'ok  ' if is_same else 'FAIL'} the same tokens and first loss: {ours['first_loss']:.4f}, {theirs}")
+    return is_same
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
+    parser.add_argument("--only", choices=["compare", "time"])
+    parser.add_argument("--architectures", nargs="+", choices=list(ARCHITECTURES), default=list(ARCHITECTURES))
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--words", type=int, default=480, help="in an answer; each is about one token")
+    parser.add_argument("--steps", type=int, default=13)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--rehearse", action="store_true", help="with no GPU: the plain ops on the CPU, a tiny model")
+    arguments = parser.parse_args()
+    if not (arguments.rehearse or torch.cuda.is_available()):
+        parser.error("torch sees no GPU; --rehearse runs the same checks on the CPU")
+    logging.disable_progress_bar()
+    os.environ |= {"LUTHIER_LIBTORCH": str(Path(torch.__file__).parent), "HF_HUB_OFFLINE": "1"}
+    device, env, shape = ("cpu", {"LUTHIER_KERNELS": "plain"}, TINY) if arguments.rehearse else ("cuda", {}, LARGE)
+    print(f"torch {torch.__version__} on {'the CPU' if arguments.rehearse else torch.cuda.get_device_name()}")
+
+    passed = True
+    with tempfile.TemporaryDirectory() as folder:
+        targets = [Target(device, precision, env) for precision in TOLERANCES]
+        if arguments.only != "time":
+            passed &= compare(Path(folder), arguments.architectures, targets)
+        if arguments.only != "compare":
+            passed &= time_lora(Path(folder), targets[-1], shape, arguments)
+    sys.exit(0 if passed else "some checks failed")
+
+
+if __name__ == "__main__":
+    main()
