@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from driver import Json
 
@@ -65,7 +65,10 @@ def make_tokenizer(
     specials: tuple[str, ...] = ("<|im_start|>", "<|im_end|>"),
     sentencepiece: bool = False,
 ) -> Any:
-    """Byte-level BPE as GPT-2 has it, or one that marks spaces and adds a BOS as Llama 2's does."""
+    """Byte-level BPE, or one that marks spaces and adds a BOS as Llama 2's does.
+
+    The first splits text as Qwen's does, since AutoTokenizer imposes that on every qwen2 model.
+    """
     tokenizer = Tokenizer(models.BPE())
     if sentencepiece:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -74,7 +77,8 @@ def make_tokenizer(
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
         alphabet = [chr(code) for code in range(10, 127)]
     else:
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        qwen = Qwen2Tokenizer().backend_tokenizer
+        tokenizer.normalizer, tokenizer.pre_tokenizer = qwen.normalizer, qwen.pre_tokenizer
         tokenizer.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(

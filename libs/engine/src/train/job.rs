@@ -5,15 +5,16 @@ use std::{path::Path, time::SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use luthier_prompts::{ChatFormat, Dataset};
-use luthier_protocol::{Manifest, RunFolder, TrainRequest};
+use luthier_protocol::{BadInput, Manifest, RunFolder, TrainRequest};
 use luthier_recipe::{OrNone, Recipe, forbidden_changes, split_revision};
 use luthier_weights::{AdapterConfig, BaseModel};
 
 use super::{
+    budget::Budget,
     optimizer::Schedule,
     token_file::{TokenFile, TokenWriter},
 };
-use crate::model::ensure_in_vocabulary;
+use crate::{hardware::Hardware, model::ensure_in_vocabulary};
 
 pub struct Job {
     /// With every default filled in.
@@ -21,6 +22,7 @@ pub struct Job {
     pub manifest: Manifest,
     pub base: BaseModel,
     pub adapter: Option<AdapterConfig>,
+    pub budget: Budget,
     pub train: TokenFile,
     pub validation: Option<Validation>,
     pub schedule: Schedule,
@@ -35,12 +37,24 @@ pub struct Validation {
 }
 
 impl Job {
-    pub fn prepare(TrainRequest { mut recipe, base, .. }: TrainRequest, run: &RunFolder) -> Result<(Self, ChatFormat)> {
+    pub fn prepare(request: TrainRequest, hardware: &Hardware, run: &RunFolder) -> Result<(Self, ChatFormat)> {
+        let mut recipe = request.recipe;
+        let base = BaseModel::open(&request.base).bad_input()?;
+        let adapter = adapter_config(&mut recipe, &base).bad_input()?;
+        let budget = Budget::new(&base, adapter.as_ref(), &recipe.training, hardware)?;
+        Self::with_data(recipe, base, adapter, budget, run).bad_input()
+    }
+
+    fn with_data(
+        mut recipe: Recipe,
+        base: BaseModel,
+        adapter: Option<AdapterConfig>,
+        budget: Budget,
+        run: &RunFolder,
+    ) -> Result<(Self, ChatFormat)> {
         let saved = run.manifest()?;
         let created =
             saved.as_ref().map_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64, |manifest| manifest.created);
-        let base = BaseModel::open(&base)?;
-        let adapter = adapter_config(&mut recipe, &base)?;
         let max_length = recipe.data.resolve_max_length(base.config.context)?;
 
         let Dataset { format, train, validation } = Dataset::read(&recipe, &base.folder, Some(created))?;
@@ -80,7 +94,7 @@ impl Job {
         });
         let base_hash = Path::new(&recipe.model).is_absolute().then(|| base.hash()).transpose()?;
         let manifest = Manifest::new(created, hasher.finalize().to_string(), base_hash);
-        let job = Self { recipe, manifest, base, adapter, train, validation, schedule, warnings };
+        let job = Self { recipe, manifest, base, adapter, budget, train, validation, schedule, warnings };
         job.ensure_same_run(run, saved).map(|()| (job, format))
     }
 

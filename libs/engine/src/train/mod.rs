@@ -43,7 +43,7 @@ pub fn train(request: TrainRequest, caller: &Caller) -> Result<Summary> {
 fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<Summary> {
     let start = Instant::now();
     let hardware = Hardware::choose(&request.recipe.resources, request.recipe.training.precision).bad_input()?;
-    let (job, format) = Job::prepare(request, run).bad_input()?;
+    let (job, format) = Job::prepare(request, &hardware, run)?;
     if let Some(summary) = run.summary()?.filter(|summary| summary.status == Status::Succeeded && run.model().exists())
     {
         emit(&Event::Note { message: "this run has already finished".into() });

@@ -8,7 +8,7 @@ use luthier_prompts::ChatFormat;
 use luthier_protocol::{Environment, Event, Progress, RunFolder};
 use luthier_tensors::device::is_fused;
 
-use super::{batches::Order, budget::Budget, job::Job, journal::Journal, optimizer::Optimizer, trainer::Trainer};
+use super::{batches::Order, job::Job, journal::Journal, optimizer::Optimizer, trainer::Trainer};
 use crate::{caller::Caller, hardware::Hardware, model::Model};
 
 impl<'a> Trainer<'a> {
@@ -20,7 +20,7 @@ impl<'a> Trainer<'a> {
         caller: &'a Caller,
         start: Instant,
     ) -> Result<Self> {
-        let Budget { footprint, limits } = Budget::plan(job, hardware, run)?;
+        let (footprint, limits) = (&job.budget.footprint, job.budget.plan(job, hardware, run)?);
         let (placement, settings) = (hardware.placement, &job.recipe.training);
         let environment = Environment {
             build: format!(
