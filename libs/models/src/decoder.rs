@@ -90,7 +90,7 @@ impl Decoder {
             |table: &Tensor, rows: &Tensor| Tensor::embedding(table, rows, -1, false, false).to_kind(Kind::Float);
         let mut hidden = look_up(&self.embedding, &on_device(&tokens));
         if let Some(table) = &self.positions {
-            hidden = hidden + look_up(table, &positions);
+            hidden += look_up(table, &positions);
         }
         for (layer, block) in self.blocks.iter().enumerate() {
             hidden = if input.training.as_ref().is_some_and(|training| training.recompute) {

@@ -121,12 +121,13 @@ fn turns(row: &Row, shape: &Shape) -> Result<Vec<Message>> {
 fn listed(list: &Value) -> Result<Vec<Message>> {
     let message = |item: &Value| {
         let either = |openai: &str, sharegpt: &str| item.get(openai).or(item.get(sharegpt)).unwrap_or(&Value::Null);
-        let role = match either("role", "from").as_str().context("a message has no `role`")?.to_lowercase().as_str() {
-            "system" | "developer" => Role::System,
-            "user" | "human" => Role::User,
-            "assistant" | "gpt" | "model" | "bot" => Role::Assistant,
-            other => bail!("the role `{other:.40}` is not supported"),
-        };
+        let role =
+            match either("role", "from").as_str().context("a message has no `role`")?.trim().to_lowercase().as_str() {
+                "system" | "developer" => Role::System,
+                "user" | "human" => Role::User,
+                "assistant" | "gpt" | "model" | "bot" => Role::Assistant,
+                other => bail!("the role `{other:.40}` is not supported"),
+            };
         ensure!(is_absent(&item["tool_calls"]) && is_absent(&item["function_call"]), "tool calls are not supported");
         let weight = item["weight"].as_f64().unwrap_or(1.0);
         ensure!(weight == 0.0 || weight == 1.0, "a message's `weight` must be 0 or 1");

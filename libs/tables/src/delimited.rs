@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use csv::{ReaderBuilder, StringRecord};
+use regex::Regex;
 use serde_json::Map;
 
 use crate::{Row, text::Lines};
@@ -21,6 +22,17 @@ pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
     // Reversed, so that the first delimiter wins a tie.
     let candidates = DELIMITERS.iter().rev().map(|&delimiter| (delimiter, find_header(text, delimiter)));
     let (delimiter, (header_index, _)) = candidates.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, 0)));
+    let (cell, separator) = (cell_pattern(delimiter), format!(r"\x{delimiter:02x}"));
+    // Typed by hand, a file may have a space after every delimiter, which its header shows.
+    let header = records(text, delimiter).nth(header_index).filter(|header| header.cells.len() > 1);
+    let text: &str = &if header.is_some_and(|header| header.cells.iter().skip(1).all(|name| name.starts_with(' '))) {
+        Regex::new(&format!(r"({cell})(?:({separator}) ?|([\r\n]|$))"))?.replace_all(text, "$1$2$3")
+    } else {
+        text.into()
+    };
+    // The `csv` crate lets a quote that is never closed swallow the rows after it, and drops the quotes of `"a" b`.
+    let well_quoted = Regex::new(&format!(r"^{cell}(?:{separator}{cell})*[\r\n]*$"))?;
+
     let mut records = records(text, delimiter).skip(header_index);
     let Some(header) = records.next() else { return Ok(Vec::new()) };
     let mut lines = Lines::new(text);
@@ -36,7 +48,7 @@ pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
     let row = |record: Record| {
         let line = lines.at(record.start);
         ensure!(
-            quotes_close(&text[record.start..record.end], delimiter),
+            well_quoted.is_match(&text[record.start..record.end]),
             "line {line}: a cell's opening quote is not closed at its end"
         );
         ensure!(
@@ -90,29 +102,9 @@ fn find_header(text: &str, delimiter: u8) -> (usize, usize) {
     (0..sample.len()).rev().map(|index| (index, fit(index))).max_by_key(|(_, fit)| *fit).unwrap_or((0, 0))
 }
 
-/// The `csv` crate lets a quote that is never closed swallow the rows after it, and drops the quotes of `"a" b`.
-fn quotes_close(record: &str, delimiter: u8) -> bool {
-    let mut bytes = record.bytes().peekable();
-    let ends_cell = |byte: &u8| [delimiter, b'\r', b'\n'].contains(byte);
-    while let Some(first) = bytes.next() {
-        if first == b'"' {
-            loop {
-                if bytes.find(|&byte| byte == b'"').is_none() {
-                    return false;
-                }
-                if bytes.next_if_eq(&b'"').is_none() {
-                    break;
-                }
-            }
-            while bytes.next_if_eq(&b' ').is_some() {}
-            if !bytes.next().is_none_or(|byte| ends_cell(&byte)) {
-                return false;
-            }
-        } else if !ends_cell(&first) {
-            bytes.find(ends_cell);
-        }
-    }
-    true
+/// Matches one cell: in quotes that close at its end, or not starting with a quote.
+fn cell_pattern(delimiter: u8) -> String {
+    format!(r#"(?:"(?:[^"]|"")*" *|[^"\x{delimiter:02x}\r\n][^\x{delimiter:02x}\r\n]*|)"#)
 }
 
 fn is_blank(cell: &str) -> bool {
@@ -135,6 +127,7 @@ mod tests {
         for text in [
             "prompt,answer\n\"a, b, c\",NA\n007,null\n",
             "Prompt;Answer\r\na, b, c;NA\r\n\r\n;\r\n007;null",
+            "prompt, answer\n\"a, b, c\", NA\n007, \"null\"\n",
             "sep=;\nprompt;answer\na, b, c;NA\n007;null\n",
             "Support chats, 2026\n\nprompt,answer\n\"a, b, c\",NA\nprompt,answer\n007,null\n",
             "Export\t\t\nprompt\tanswer\t\na, b, c\tNA\t\n007\tnull\t\n",

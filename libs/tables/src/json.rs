@@ -13,7 +13,7 @@ const WRAPPERS: [&str; 5] = ["data", "rows", "train", "examples", "records"];
 pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
     let (mut rows, mut lines) = (Vec::new(), Lines::new(text));
     for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
-        let mut value = value.map_err(|error| anyhow!("not valid JSON: {error}"))?;
+        let mut value = value.map_err(|error| anyhow!("not valid JSON: {error}, near {:?}", excerpt(text, &error)))?;
         if value.get().len() == text.trim().len() {
             value = wrapped_list(value).unwrap_or(value);
         }
@@ -30,6 +30,13 @@ pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
         }
     }
     Ok(rows)
+}
+
+/// The text round the place of an error.
+fn excerpt<'a>(text: &'a str, error: &serde_json::Error) -> &'a str {
+    let line_start: usize = text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();
+    let place = line_start + error.column();
+    &text[text.floor_char_boundary(place.saturating_sub(20))..text.floor_char_boundary(place + 20)]
 }
 
 fn wrapped_list(file: &RawValue) -> Option<&RawValue> {

@@ -19,7 +19,12 @@ pub fn read(path: &Path, label: Option<&str>) -> Result<(String, Option<&'static
     let (text, used, damaged) = assumed.decode(&bytes);
     if let Some(offset) = text.find(|c| (damaged && c == char::REPLACEMENT_CHARACTER) || c == '\0') {
         let line = Lines::new(&text).at(offset);
-        bail!("line {line} is not {} text; repair it, or name the file's encoding in data.encoding", used.name());
+        let fault = if text[offset..].starts_with('\0') {
+            "has a NUL byte".into()
+        } else {
+            format!("is not {} text", used.name())
+        };
+        bail!("line {line} {fault}; repair it, or name the file's encoding in data.encoding");
     }
     let guessed = label.is_none() && used != UTF_8 && Encoding::for_bom(&bytes).is_none();
     Ok((text.into_owned(), guessed.then(|| used.name())))

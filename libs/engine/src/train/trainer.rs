@@ -48,7 +48,7 @@ impl Trainer<'_> {
         loop {
             let step = self.progress.step;
             let is_best = self.evaluate_if_due()?;
-            let is_counted = settings.checkpoint_every.is_some_and(|every| step % every == 0);
+            let is_counted = settings.checkpoint_every.is_some_and(|every| step.is_multiple_of(every));
             // Saved before the step that would pass the limit, not after it.
             let is_timed = self.last_save.elapsed().as_secs_f64() + longest_step >= settings.checkpoint_minutes * 60.0;
             if is_best || (step > first_step && (step == steps || is_counted || is_timed)) {
@@ -112,7 +112,7 @@ impl Trainer<'_> {
         let is_due = if step == 0 {
             recipe.evaluation.before_training
         } else {
-            step % validation.every == 0 || step == self.job.schedule.steps
+            step.is_multiple_of(validation.every) || step == self.job.schedule.steps
         };
         if !is_due || self.progress.latest.is_some_and(|latest| latest.step == step) {
             return Ok(false);
