@@ -68,12 +68,12 @@ class Session:
                 return event
         raise RuntimeError(f"the engine exited with {self.process.wait()}")
 
-    def logits(self, sequences: list[list[int]]) -> Any:
-        """One tensor for all the sequences, which run packed in one pass."""
+    def logits(self, sequences: list[list[int]], cached: bool = False) -> Any:
+        """One tensor for all the sequences, which run packed in one pass, or as parts of one through a cache."""
         from safetensors.torch import load
 
         with tempfile.NamedTemporaryFile() as file:
-            self.ask({"type": "logits", "sequences": sequences, "output": file.name}, "written")
+            self.ask({"type": "logits", "sequences": sequences, "cached": cached, "output": file.name}, "written")
             return load(file.read())["logits"]
 
     def answer(self, prompt: str, **sampling: object) -> Json:

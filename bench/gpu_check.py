@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import random
+import shutil
+
 import statistics
 import subprocess
 import sys
@@ -51,9 +53,7 @@ def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, t
     """What one device computes, as named tensors."""
     with driver.session(model, None, target.precision, target.device, target.env) as engine:
         yield "logits", engine.logits([list(range(5, 150)), [7], list(range(40, 70))])
-        answer = engine.answer("maple neck", max_new_tokens=24)
-        if target.precision == "fp32":
-            yield "greedy answer", torch.tensor([float(hash(answer["text"]) % 1009 + 1)])
+        yield "cached logits", engine.logits([list(range(5, 105)), list(range(30)), [7], [8], [9]], cached=True)
 
     recipe = write_recipe(folder, model, conversations(40), training={"steps": 6, "learning_rate": 2e-3})
     common = {"resources.device": target.device, "training.precision": target.precision, "data.validation": 0.2}
@@ -63,8 +63,13 @@ def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, t
     }
     for name, settings in variants.items():
         with tempfile.TemporaryDirectory() as run:
-            options = driver.assignments({**common, **settings, "evaluation.max_new_tokens": 8})
-            [summary] = driver.results("train", recipe, "--output", run, *options, env=target.env)
+            options = driver.assignments({**common, **settings, "evaluation.max_new_tokens": 8, "evaluation.every": 6})
+            command = ["train", recipe, "--output", run, *options, "--set=training.checkpoint_every=5"]
+            driver.results(*command, env=target.env)
+            # The last step is taken again, from a checkpoint.
+            for folder_name in ("model", "checkpoints/step-000006"):
+                shutil.rmtree(Path(run, folder_name))
+            [summary] = driver.results(*command, env=target.env)
             steps = driver.events(Path(run), "step")
             yield f"{name} losses", torch.tensor([*(step["loss"] for step in steps), summary["validation"]["loss"]])
             yield f"{name} gradient norms", torch.tensor([step["gradient_norm"] for step in steps])
@@ -80,7 +85,7 @@ def compare(folder: Path, architectures: list[str], targets: list[Target]) -> bo
             try:
                 for name, found in outcomes(folder, model, target):
                     error = ((found - expected[name]).abs().max() / expected[name].abs().max()).item()
-                    is_close = error <= (0 if name == "greedy answer" else TOLERANCES[target.precision])
+                    is_close = error <= TOLERANCES[target.precision]
                     print(f"{'ok  ' if is_close else 'FAIL'} {label}{name:22}error {error:.1e}", flush=True)
                     passed &= is_close
             except RuntimeError as failure:

@@ -28,6 +28,8 @@ def test_packed_logits_and_cached_generation(tiny, architecture, env):
     expected = model.generate(prompt, max_new_tokens=100, do_sample=False)[0, prompt.shape[1] :]
     with driver.session(folder, env=env) as engine:
         assert_close(engine.logits(sequences), reference.logits(model, sequences))
+        parts = [sequences[0][start:end] for start, end in [(0, 20), (20, 21), (21, 23), (23, 199), (199, 200)]]
+        assert_close(engine.logits(parts, cached=True), reference.logits(model, sequences[:1]))
         answer = engine.answer(messages[0]["content"], max_new_tokens=100)
     assert answer["tokens"] == len(expected)
     # A character that the last token leaves unfinished is not streamed.

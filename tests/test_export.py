@@ -158,3 +158,13 @@ def test_a_changed_base_model_or_an_existing_output_is_refused(project, tiny):
     rewritten(project, tiny("llama"), lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()})
     done = driver.run("export", run, "--format=merged", "--output", project.folder / "out")
     assert done.returncode == 2 and "has changed" in done.stderr and not (project.folder / "out").exists()
+    assert "has changed" in driver.run("chat", project.export(run, "adapter"), "--prompt=a").stderr
+
+
+def test_a_finished_run_follows_its_moved_base_model(project, tiny):
+    base = shutil.copytree(tiny("llama"), project.folder / "base")
+    run = project.train({"model": base})
+    weights, moved = reference.weight_bytes(run), base.rename(project.folder / "moved")
+    assert "if it has moved" in driver.run("chat", run, "--prompt=a").stderr
+    assert reference.weight_bytes(project.train({"model": moved})) == weights
+    assert (project.export(run, "merged") / "model.safetensors").exists()

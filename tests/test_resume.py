@@ -20,9 +20,16 @@ from reference import weight_bytes
 LONG = {"training.steps": 400, "lora.dropout": 0.1, "data.validation": 0.2, "evaluation.every": 25}
 
 
-def start(project, settings):
+def start(project, settings, hangup=signal.SIG_DFL):
     command = driver.command(*project.arguments(settings))
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0)
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup),
+    )
 
 
 def wait_for_step(process, run, step):
@@ -58,7 +65,9 @@ def test_sigkill_at_any_moment_gives_the_same_bytes(project, changes):
     assert not list(run.rglob("*.partial")) and len(list((run / "checkpoints").iterdir())) <= 3
 
 
-@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.killpg, signal.SIGHUP)]
+)
 def test_ctrl_c_saves_first(project, send, number):
     run = project.folder / "run"
     with start(project, LONG) as process:
@@ -68,9 +77,29 @@ def test_ctrl_c_saves_first(project, send, number):
     paused = reference.summary(run)
     assert (process.returncode, paused["status"]) == (130, "paused") and "same command resumes" in output
     assert paused["steps"] == driver.events(run, "step")[-1]["step"]
-    assert "has not finished" in driver.run("chat", run, "--prompt=a").stderr
+    trial = driver.run("chat", run, "--prompt=a", "--max-new-tokens=1")
+    assert trial.returncode == 0 and "has not finished" in trial.stderr
     assert f"resuming after step {paused['steps']}, exactly" in project.attempt(LONG).stderr
     assert weight_bytes(run) == weight_bytes(project.train(LONG, "unbroken"))
+
+
+def test_a_hangup_is_ignored_under_nohup(project):
+    with start(project, LONG, hangup=signal.SIG_IGN) as process:
+        wait_for_step(process, project.folder / "run", 7)
+        os.killpg(process.pid, signal.SIGHUP)
+        process.communicate()
+    assert reference.summary(project.folder / "run")["status"] == "succeeded"
+
+
+def test_a_checkpoint_does_not_wait_for_the_evaluation(project):
+    run = project.train({"data.validation": 0.2, "evaluation.every": 6})
+    kinds = [event["type"] for event in driver.read_lines(run / "events.jsonl")]
+    assert kinds.index("checkpoint") < kinds.index("evaluated")
+
+
+def test_a_run_that_failed_with_nothing_saved_takes_a_mended_recipe(project):
+    assert project.attempt({"lora": "none", "training.learning_rate": 1e12}).returncode == 1
+    assert history(project.train()) == history(project.train({}, "fresh"))
 
 
 def test_a_killed_engine_is_explained_and_a_second_process_is_kept_out(project):

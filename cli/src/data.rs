@@ -37,6 +37,9 @@ pub fn run(command: Command, json: bool) -> Result<()> {
             table
                 .guessed_encoding
                 .inspect(|name| log(&format!("warning: read as {name}; if that is wrong, give --encoding")));
+            if table.rows.is_empty() {
+                log(&format!("warning: {} has no rows", file.display()));
+            }
             table.rows.iter().try_for_each(|row| show(row, json, &mut out))?;
         }
         Command::Preview(recipe) => preview(&recipe, json, &mut out)?,

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use luthier_protocol::{Event, PROTOCOL_VERSION, Request};
 use signal_hook::{
-    consts::{SIGINT, SIGKILL, SIGTERM},
+    consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM},
     iterator::Signals,
 };
 
@@ -32,13 +32,23 @@ pub struct Engine {
 
 struct Input {
     pipe: ChildStdin,
-    /// Whether work is under way that Ctrl-C can ask to stop.
-    stoppable: bool,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    Idle,
+    Working,
+    Stopping,
 }
 
 impl Input {
     fn send(&mut self, request: &Request) {
-        self.stoppable = matches!(request, Request::Train(_) | Request::Generate { .. });
+        self.state = match request {
+            Request::Train(_) | Request::Generate { .. } => State::Working,
+            Request::Stop => State::Stopping,
+            _ => State::Idle,
+        };
         // If the engine has died, reading its next event says how.
         let _ = self.pipe.write_all(format!("{}\n", serde_json::json!(request)).as_bytes());
     }
@@ -58,18 +68,9 @@ impl Engine {
         let mut child =
             child.with_context(|| format!("cannot start {}, which belongs beside `luthier`", program.display()))?;
         let (pipe, output) = child.stdin.take().zip(child.stdout.take()).context("the engine has no pipes")?;
-        let input = Arc::new(Mutex::new(Input { pipe, stoppable: false }));
+        let input = Arc::new(Mutex::new(Input { pipe, state: State::Idle }));
 
-        let (mut signals, signalled) = (Signals::new([SIGINT, SIGTERM])?, input.clone());
-        thread::spawn(move || {
-            for _ in signals.forever() {
-                let mut input = signalled.lock().unwrap_or_else(PoisonError::into_inner);
-                if !input.stoppable {
-                    std::process::exit(INTERRUPTED.into());
-                }
-                input.send(&Request::Stop);
-            }
-        });
+        stop_on_signals(input.clone())?;
         Ok(Self { child, input, events: BufReader::new(output).lines() })
     }
 
@@ -84,7 +85,7 @@ impl Engine {
             let event = serde_json::from_str(&line?)
                 .context("cannot read the engine's reply; are `luthier` and `luthier-engine` from one build?")?;
             if matches!(event, Event::Answered(_) | Event::Failed(_)) {
-                self.input.lock().unwrap_or_else(PoisonError::into_inner).stoppable = false;
+                self.input.lock().unwrap_or_else(PoisonError::into_inner).state = State::Idle;
             }
             match event {
                 Event::Ready { protocol: PROTOCOL_VERSION } => {}
@@ -120,6 +121,25 @@ impl Engine {
             Err(error) => error.into(),
         }
     }
+}
+
+/// A signal asks work to stop and save. With no work under way, or on a second Ctrl-C, it ends the process.
+fn stop_on_signals(input: Arc<Mutex<Input>>) -> Result<()> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let under_nohup = ignored.is_some_and(|mask| mask & (1 << (SIGHUP - 1)) != 0);
+    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain((!under_nohup).then_some(SIGHUP)))?;
+    thread::spawn(move || {
+        for signal in signals.forever() {
+            let mut input = input.lock().unwrap_or_else(PoisonError::into_inner);
+            match (input.state, signal) {
+                (State::Working, _) => input.send(&Request::Stop),
+                (State::Idle, _) | (State::Stopping, SIGINT) => std::process::exit(INTERRUPTED.into()),
+                (State::Stopping, _) => {}
+            }
+        }
+    });
+    Ok(())
 }
 
 /// The `torch` folder of the right wheel: as the user says, as set-up installed it, or as Python has it.

@@ -14,7 +14,7 @@ use crate::models;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A finished run's folder
+    /// A run's folder
     run: PathBuf,
     #[arg(long)]
     format: Format,
@@ -42,7 +42,7 @@ enum Dtype {
 }
 
 pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
-    let Arguments { run, format, output, dtype } = arguments;
+    let Arguments { format, output, dtype, .. } = arguments;
     let model = check(arguments).bad_input()?;
     let float = match dtype {
         None | Some(Dtype::Fp32) => FloatType::Fp32,
@@ -51,7 +51,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
     };
     match format {
         Format::Adapter => export_adapter(&model, output)?,
-        Format::Merged => export_merged(&models::find(run).bad_input()?, float, output)?,
+        Format::Merged => export_merged(&models::find(&model).bad_input()?, float, output)?,
     }
     let output = output.display().to_string();
     Ok(writeln!(

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use luthier_fetch::Model;
-use luthier_protocol::{ModelFolders, RunFolder};
-use luthier_weights::{AdapterConfig, BaseModel};
+use luthier_protocol::{ModelFolders, RunFolder, Status};
+use luthier_weights::AdapterConfig;
 
-use crate::progress::download_display;
+use crate::progress::{download_display, log};
 
 /// A model to start training from.
 pub fn find_base(name: &str) -> Result<Model> {
@@ -30,16 +30,13 @@ pub fn find(name: &Path) -> Result<ModelFolders> {
     };
     let base_name =
         config.base_model_name_or_path + &config.revision.map(|revision| format!("@{revision}")).unwrap_or_default();
-    let base = luthier_fetch::find(&base_name, download_display())
-        .with_context(|| format!("the base model of {}", name.display()))?
-        .folder;
-    if let Some(expected) = RunFolder::new(name).manifest()?.and_then(|manifest| manifest.base_hash) {
-        ensure!(
-            BaseModel::open(&base)?.hash()? == expected,
-            "the base model in {base_name} has changed since {} was trained on it",
-            name.display()
-        );
-    }
+    let hint = if config.base_hash.is_some() {
+        " (if it has moved, repeat the train command with the new folder)"
+    } else {
+        ""
+    };
+    let base = luthier_fetch::find(&base_name, download_display());
+    let base = base.with_context(|| format!("the base model of {}{hint}", name.display()))?.folder;
     Ok(ModelFolders { base, adapter: Some(folder) })
 }
 
@@ -49,10 +46,16 @@ pub fn trained_folder(name: &Path) -> Result<PathBuf> {
     if run.manifest()?.is_none() {
         return Ok(name.into());
     }
+    let summary = run.summary()?;
+    let state = match summary.as_ref().map(|summary| (summary.status, &summary.error)) {
+        Some((Status::Succeeded, _)) => return Ok(run.model()),
+        Some((_, Some(error))) => format!("the run in {} failed ({error})", name.display()),
+        _ => format!("the run in {} has not finished", name.display()),
+    };
     ensure!(
         run.model().exists(),
-        "the run in {} has not finished; the `luthier train` command that began it resumes it",
-        name.display()
+        "{state}, and has no model yet; a run writes one when it ends or is paused with Ctrl-C"
     );
+    log(&format!("warning: {state}; using the model that it last wrote"));
     Ok(run.model())
 }

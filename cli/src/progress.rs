@@ -65,7 +65,7 @@ impl TrainingDisplay {
                 ref environment,
             } => {
                 let threads = if environment.device == "cpu" {
-                    format!(" ({} threads)", environment.threads)
+                    format!(" (threads: {})", environment.threads)
                 } else {
                     String::new()
                 };

@@ -21,6 +21,8 @@ pub struct Footprint {
     pub fixed_bytes: u64,
     /// Activations, for each token of a pass.
     pub token_bytes: u64,
+    /// Keys and values, with room to grow, for each token of a generated sequence.
+    pub cache_token_bytes: u64,
 }
 
 impl Footprint {
@@ -43,7 +45,14 @@ impl Footprint {
         let layers = layout.blocks.len() as u64;
         let kept_bytes = layers * if work.recompute { residual_bytes } else { block_bytes };
         let trained_parameters = work.adapter_parameters.unwrap_or(parameters);
-        Self { parameters, trained_parameters, fixed_bytes, token_bytes: kept_bytes + 2 * block_bytes }
+        let cache_token_bytes = 3 * layers * keys as u64 * work.value_bytes;
+        Self {
+            parameters,
+            trained_parameters,
+            fixed_bytes,
+            token_bytes: kept_bytes + 2 * block_bytes,
+            cache_token_bytes,
+        }
     }
 
     /// Weights and two moments, in fp32.

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use luthier_protocol::{Event, Request};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 pub struct Caller {
     requests: Receiver<serde_json::Result<Request>>,
@@ -26,8 +26,10 @@ impl Caller {
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register(signal, stop.clone())?;
         }
-        // Handled, so that a limit on file size is a write error with a message, and not death.
-        signal_hook::flag::register(SIGXFSZ, Arc::default())?;
+        // Neither may kill: a limit on file size is then a write error, and the caller decides what a hang-up means.
+        for signal in [SIGXFSZ, SIGHUP] {
+            signal_hook::flag::register(signal, Arc::default())?;
+        }
         let flag = stop.clone();
         thread::spawn(move || {
             for line in io::stdin().lines().map_while(Result::ok) {

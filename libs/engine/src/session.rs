@@ -4,12 +4,13 @@ use std::{path::Path, rc::Rc};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use luthier_arch::TensorLayout;
-use luthier_models::{Decoder, Lora};
+use luthier_models::{Cache, Decoder, Lora};
 use luthier_prompts::{ChatFormat, FormatOptions};
 use luthier_protocol::{BadInput, Event, Failure, LoadRequest, Request, Sampling};
 use luthier_tables::Message;
 use luthier_tensors::{catch, with_bytes};
 use luthier_weights::{Adapter, BaseModel, FloatType, write_tensors};
+use tch::Tensor;
 
 use crate::{
     caller::{Caller, emit},
@@ -26,7 +27,9 @@ pub fn serve(request: &LoadRequest, caller: &Caller) -> Result<()> {
     loop {
         let reply = catch(|| match caller.next_request()? {
             Request::Generate { messages, sampling } => answer(&model, &messages, &sampling, caller),
-            Request::Logits { sequences, output } => write_logits(&model, &sequences, &output).map(|()| Event::Written),
+            Request::Logits { sequences, cached, output } => {
+                write_logits(&model, &sequences, cached, &output).map(|()| Event::Written)
+            }
             _ => bail!("a model is already loaded"),
         });
         emit(&reply.unwrap_or_else(|error| Event::Failed(Failure::from(&error))));
@@ -70,15 +73,23 @@ fn answer(model: &Model, messages: &[Message], sampling: &Sampling, caller: &Cal
     Ok(Event::Answered(answers.remove(0)))
 }
 
-fn write_logits(model: &Model, sequences: &[Vec<u32>], output: &Path) -> Result<()> {
+fn write_logits(model: &Model, sequences: &[Vec<u32>], cached: bool, output: &Path) -> Result<()> {
     let (config, tokens) = (&model.decoder.config, sequences.concat());
     ensure!(
         !tokens.is_empty() && sequences.iter().all(|ids| (1..=config.context).contains(&ids.len())),
         "a sequence is empty or past the context"
     );
+    ensure!(!cached || tokens.len() <= config.context, "the sequence is past the context");
     ensure_in_vocabulary(&tokens, config.vocabulary)?;
     let sequences: Vec<_> = sequences.iter().map(Vec::as_slice).collect();
-    let logits = model.logits(&sequences, &(0..tokens.len() as i64).collect::<Vec<_>>(), &mut []);
+    let every_place = |count: usize| (0..count as i64).collect::<Vec<_>>();
+    let logits = if cached {
+        let mut cache = Cache::default();
+        let parts = sequences.iter().map(|part| model.logits(&[part], &every_place(part.len()), &mut [&mut cache]));
+        Tensor::cat(&parts.collect::<Vec<_>>(), 0)
+    } else {
+        model.logits(&sequences, &every_place(tokens.len()), &mut [])
+    };
     let layout = TensorLayout { name: "logits".into(), shape: vec![tokens.len(), config.vocabulary] };
     write_tensors(output, &[&layout], FloatType::Fp32, |_, out| Ok(with_bytes(&logits, |bytes| out.write_all(bytes))?))
 }

@@ -28,7 +28,7 @@ pub struct Part {
     path: PathBuf,
     conversations: Vec<Conversation>,
     skipped: Vec<Skipped>,
-    guessed_encoding: Option<&'static str>,
+    notes: Vec<String>,
 }
 
 pub struct Example {
@@ -62,10 +62,16 @@ impl Dataset {
 impl Part {
     fn read(name: &'static str, path: &Path, recipe: &Recipe, limit: Option<usize>) -> Result<Self> {
         let table = luthier_tables::read(path, recipe.data.encoding.as_deref(), limit)?;
-        let Conversations { kept, skipped } = luthier_tables::conversations(&table.rows, &recipe.data.columns)
+        let Conversations { kept, skipped, note } = luthier_tables::conversations(&table.rows, &recipe.data.columns)
             .with_context(|| format!("cannot train on {}", path.display()))?;
-        let part =
-            Self { name, path: path.into(), conversations: kept, skipped, guessed_encoding: table.guessed_encoding };
+        let guess = table.guessed_encoding.map(|name| format!("read as {name}; if that is wrong, set data.encoding"));
+        let part = Self {
+            name,
+            path: path.into(),
+            conversations: kept,
+            skipped,
+            notes: guess.into_iter().chain(note).collect(),
+        };
         part.ensure_rows(part.conversations.len())?;
         Ok(part)
     }
@@ -104,13 +110,7 @@ impl Part {
         };
         let mut is_held = is_held.into_iter();
         let conversations = self.conversations.extract_if(.., |_| is_held.next() == Some(true)).collect();
-        Ok(Self {
-            name: "validation",
-            path: self.path.clone(),
-            conversations,
-            skipped: Vec::new(),
-            guessed_encoding: None,
-        })
+        Ok(Self { name: "validation", path: self.path.clone(), conversations, skipped: Vec::new(), notes: Vec::new() })
     }
 
     /// Gives each row that can be labelled to `keep`, in the file's order.
@@ -137,7 +137,7 @@ impl Part {
             }
         }
         self.ensure_rows(kept)?;
-        let mut notes = self.skip_notes();
+        let mut notes = [self.notes.clone(), self.skip_notes()].concat();
         if !shortened.is_empty() {
             notes.push(format!(
                 "shortened {} of {kept} {} rows to data.max_length, {max_length} tokens ({})",
@@ -146,7 +146,6 @@ impl Part {
                 lines(&shortened)
             ));
         }
-        notes.extend(self.guessed_encoding.map(|name| format!("read as {name}; if that is wrong, set data.encoding")));
         let file = self.path.file_name().unwrap_or_default().to_string_lossy();
         Ok(Report(notes.iter().map(|note| format!("{file}: {note}")).collect()))
     }

@@ -30,23 +30,14 @@ struct Exchange {
 impl ChatFormat {
     /// `messages` end with an answer. Past `max_length` they lose their oldest turns, then the answer's tail.
     pub fn label(&self, messages: &[Message], max_length: usize) -> Result<Labelled> {
-        let mut last = self.exchange(messages)?;
-        let shortened = last.len() > max_length;
-        let recent;
-        let messages = if shortened {
-            recent = recent_turns(messages, |turns| Ok(self.exchange(turns)?.len() <= max_length))?;
-            if recent.len() < messages.len() {
-                last = self.exchange(&recent)?;
-            }
-            &recent
-        } else {
-            messages
-        };
-
+        let (last, recent) = self.fitted(messages, max_length)?;
+        let mut shortened = recent.is_some();
+        let messages = recent.as_deref().unwrap_or(messages);
         let earlier = (0..messages.len() - 1).filter(|&index| messages[index].is_learned());
         let mut sequences: Vec<Sequence> = Vec::new();
-        for exchange in earlier.map(|index| self.exchange(&messages[..=index])).chain([Ok(last)]) {
-            let Exchange { prompt, answer } = exchange?.cut(max_length);
+        for fitted in earlier.map(|index| self.fitted(&messages[..=index], max_length)).chain([Ok((last, None))]) {
+            let (Exchange { prompt, answer }, recent) = fitted?;
+            shortened |= recent.is_some();
             let continued = sequences.pop_if(|sequence| prompt.starts_with(&sequence.ids));
             let mut learned = continued.unwrap_or_default().learned;
             learned.resize(prompt.len(), false);
@@ -63,6 +54,17 @@ impl ChatFormat {
             whole if whole.len() <= max_length => Ok(whole),
             _ => encode(&recent_turns(messages, |turns| Ok(encode(turns)?.len() <= max_length))?),
         }
+    }
+
+    /// The last answer and its prompt, within `max_length`; and, if that took shortening, the messages that stayed.
+    fn fitted(&self, messages: &[Message], max_length: usize) -> Result<(Exchange, Option<Vec<Message>>)> {
+        let whole = self.exchange(messages)?;
+        if whole.len() <= max_length {
+            return Ok((whole, None));
+        }
+        let recent = recent_turns(messages, |turns| Ok(self.exchange(turns)?.len() <= max_length))?;
+        let exchange = if recent.len() < messages.len() { self.exchange(&recent)? } else { whole };
+        Ok((exchange.cut(max_length), Some(recent)))
     }
 
     fn exchange(&self, messages: &[Message]) -> Result<Exchange> {

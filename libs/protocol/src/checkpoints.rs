@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -80,6 +80,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     pub const WEIGHTS: &str = "weights.safetensors";
     pub const OPTIMIZER: &str = "optimizer.safetensors";
+    const FILES: [&str; 2] = [Self::WEIGHTS, Self::OPTIMIZER];
 }
 
 pub struct Checkpoints(pub(crate) PathBuf);
@@ -122,18 +123,22 @@ impl Checkpoints {
         }
         atomic::write_folder(&folder, |aside| {
             write_tensors(aside)?;
-            let sums = [Checkpoint::WEIGHTS, Checkpoint::OPTIMIZER]
-                .map(|file| Ok((file.into(), checksum(&aside.join(file))?)));
+            let sums = Checkpoint::FILES.map(|file| Ok((file.into(), checksum(&aside.join(file))?)));
             write_state(aside, sums.into_iter().collect::<Result<_>>()?)
         })
     }
 
-    pub fn open(&self, step: usize) -> Result<Checkpoint> {
+    /// Checks these of its files against their checksums.
+    pub fn open(&self, step: usize, files: &[&str]) -> Result<Checkpoint> {
         let folder = self.folder(step);
         let checkpoint: Checkpoint = read_json(&folder.join(STATE_FILE))?;
-        for (file, expected) in &checkpoint.checksums {
+        for &file in files {
             let path = folder.join(file);
-            ensure!(checksum(&path)? == *expected, "{} does not match its checksum", path.display());
+            ensure!(
+                checkpoint.checksums.get(file) == Some(&checksum(&path)?),
+                "{} does not match its checksum",
+                path.display()
+            );
         }
         Ok(Checkpoint { folder, ..checkpoint })
     }
@@ -142,9 +147,10 @@ impl Checkpoints {
     pub fn newest(&self, mut on_damage: impl FnMut(String)) -> Result<Option<Checkpoint>> {
         atomic::discard_partials(&self.0);
         for step in self.steps().into_iter().rev() {
-            let error = match self.open(step) {
+            let error = match self.open(step, &Checkpoint::FILES) {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
-                Err(error) => error,
+                Err(error) if is_damage(&error) => error,
+                Err(error) => return Err(error),
             };
             let mut names = (1..).map(|count| self.0.join(format!("damaged-{count}-step-{step:06}")));
             let aside = names.find(|name| !name.exists()).unwrap_or_default();
@@ -163,6 +169,12 @@ impl Checkpoints {
         let older = self.steps().into_iter().rev().skip(count.max(1));
         older.filter(|&step| Some(step) != best).try_for_each(|step| atomic::remove_folder(&self.folder(step)))
     }
+}
+
+/// A passing read error, or a state that this build cannot follow, is no reason to give up a checkpoint.
+fn is_damage(error: &anyhow::Error) -> bool {
+    let is_missing = error.downcast_ref::<io::Error>().map(|error| error.kind() == io::ErrorKind::NotFound);
+    is_missing.unwrap_or_else(|| error.downcast_ref::<serde_json::Error>().is_none_or(|error| !error.is_data()))
 }
 
 fn checksum(path: &Path) -> Result<String> {
@@ -222,5 +234,8 @@ mod tests {
         let mut reports = Vec::new();
         assert_eq!(checkpoints.newest(|report| reports.push(report)).unwrap().unwrap().progress.step, 1);
         assert_eq!((reports.len(), checkpoints.steps()), (2, vec![1]));
+
+        fs::write(checkpoints.folder(1).join(STATE_FILE), "{}").unwrap();
+        assert!(checkpoints.newest(drop).is_err() && checkpoints.steps() == [1]);
     }
 }

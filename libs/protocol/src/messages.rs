@@ -21,8 +21,9 @@ pub enum Request {
     Load(LoadRequest),
     /// Answered by `Text` events, then `Answered`.
     Generate { messages: Vec<Message>, sampling: Sampling },
-    /// Writes the logits of packed sequences to a safetensors file; answered by `Written`.
-    Logits { sequences: Vec<Vec<u32>>, output: PathBuf },
+    /// Writes the logits of packed sequences to a safetensors file; answered by `Written`. With `cached`, the
+    /// sequences are the parts of one, and pass in turn through a key-value cache.
+    Logits { sequences: Vec<Vec<u32>>, cached: bool, output: PathBuf },
     /// Saves and ends the training, or cuts the current answer short.
     Stop,
 }

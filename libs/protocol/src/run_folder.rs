@@ -17,6 +17,7 @@ use crate::{Checkpoints, atomic};
 
 /// The version of the run folder's layout and files.
 const FORMAT: u32 = 1;
+const RECIPE_FILE: &str = "recipe.yaml";
 const MANIFEST_FILE: &str = "run.json";
 
 /// `loss`, and one key a metric.
@@ -119,7 +120,7 @@ impl RunFolder {
 
     /// Absent until the run has begun.
     pub fn recipe(&self) -> Result<Option<Recipe>> {
-        let path = self.0.join("recipe.yaml");
+        let path = self.0.join(RECIPE_FILE);
         (self.manifest()?.is_some() && path.exists()).then(|| luthier_recipe::load(&path, &[])).transpose()
     }
 
@@ -155,11 +156,15 @@ impl RunFolder {
     /// Marks the run as under way: it has its manifest and recipe, and no summary.
     pub fn begin(&self, manifest: &Manifest, recipe: &Recipe) -> Result<()> {
         atomic::write_json(&self.0.join(MANIFEST_FILE), manifest)?;
-        atomic::write_file(&self.0.join("recipe.yaml"), luthier_recipe::to_yaml(recipe)?.as_bytes())?;
+        self.write_recipe(recipe)?;
         if self.summary_path().exists() {
             fs::remove_file(self.summary_path())?;
         }
         Ok(())
+    }
+
+    pub fn write_recipe(&self, recipe: &Recipe) -> Result<()> {
+        atomic::write_file(&self.0.join(RECIPE_FILE), luthier_recipe::to_yaml(recipe)?.as_bytes())
     }
 
     pub fn write_predictions(&self, predictions: &[Prediction]) -> Result<()> {

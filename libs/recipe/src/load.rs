@@ -36,7 +36,11 @@ fn parse_yaml(text: impl Read) -> Result<Value> {
 
 fn set(recipe: &mut Value, assignment: &str) -> Result<()> {
     let (path, text) = assignment.split_once('=').context("expected KEY=VALUE")?;
-    let value = parse_yaml(text.as_bytes())?;
+    let value = match parse_yaml(text.as_bytes())? {
+        // On a command line, ` #` starts no comment.
+        Value::String(parsed) if text.trim().starts_with(&parsed) && !parsed.is_empty() => text.trim().into(),
+        value => value,
+    };
     let rival = match path {
         "training.steps" => "epochs",
         "training.epochs" => "steps",
@@ -124,6 +128,7 @@ pub(crate) mod tests {
             ("training.learning_rat=1", "training.learning_rat: unknown key; did you mean `training.learning_rate`?"),
             ("epochs=1", "did you mean `training.epochs`?"),
             ("training.num_train_epochs=1", "did you mean `training.epochs`?"),
+            ("training.lr=1", "did you mean `training.learning_rate`?"),
             ("lora.r=8", "did you mean `lora.rank`?"),
             ("training.batch_size=0", "training.batch_size: expected a whole number (at least 1"),
             ("training.batch_size=1.5", "found 1.5"),
@@ -145,6 +150,12 @@ pub(crate) mod tests {
             let message = format!("{:#}", recipe_with(&[assignment]).unwrap_err());
             assert!(message.contains(expected), "{assignment}: {message}");
         }
+    }
+
+    #[test]
+    fn text_on_the_command_line_keeps_its_hash_sign() {
+        let prompt = |assignment| recipe_with(&[assignment]).unwrap().data.system_prompt.unwrap();
+        assert_eq!([prompt("data.system_prompt=Be #1"), prompt("data.system_prompt='Be #1'")], ["Be #1", "Be #1"]);
     }
 
     #[test]

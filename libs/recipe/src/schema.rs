@@ -58,8 +58,9 @@ fn nearest(section: &str, key: &str, root: &Value) -> String {
         let (parent, name) = candidate.rsplit_once('.').unwrap_or(("", candidate));
         let key = key.to_lowercase();
         let spelling = strsim::jaro_winkler(&key, name).max(strsim::sorensen_dice(&key, name));
-        let holds_name = key.ends_with(name) && name.len() > 3;
-        spelling.max(if holds_name { 0.9 } else { 0.0 }) + if parent == section { 0.1 } else { 0.0 }
+        let initials: String = name.split('_').filter_map(|word| word.chars().next()).collect();
+        let is_form_of_name = (key.ends_with(name) && name.len() > 3) || key == initials;
+        spelling.max(if is_form_of_name { 0.9 } else { 0.0 }) + if parent == section { 0.1 } else { 0.0 }
     };
     let keys = settings(root, "").into_iter().map(|(key, _)| key);
     keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()

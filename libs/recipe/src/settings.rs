@@ -76,7 +76,7 @@ pub enum Validation {
 pub struct Columns {
     /// The user's message: a column's name or 1-based position. Every column is guessed when absent.
     pub prompt: Option<Column>,
-    /// Text added to the prompt on a new line, such as Alpaca's `input`.
+    /// Text added to the prompt on a new line, such as Alpaca's `input`. Not guessed if `prompt` is given.
     pub input: Option<Column>,
     /// The answer to learn.
     pub answer: Option<Column>,

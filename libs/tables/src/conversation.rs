@@ -54,6 +54,8 @@ pub struct Skipped {
 pub struct Conversations {
     pub kept: Vec<Conversation>,
     pub skipped: Vec<Skipped>,
+    /// Which columns are used, where that may surprise.
+    pub note: Option<String>,
 }
 
 pub fn conversations(rows: &[Row], columns: &Columns) -> Result<Conversations> {
@@ -71,7 +73,7 @@ pub fn conversations(rows: &[Row], columns: &Columns) -> Result<Conversations> {
             Err(error) => skipped.push(Skipped { line: row.line, reason: format!("{error:#}") }),
         }
     }
-    Ok(Conversations { kept, skipped })
+    Ok(Conversations { kept, skipped, note: roles.note })
 }
 
 fn messages(ancestors: &[&Row], row: &Row, roles: &Roles) -> Result<Vec<Message>> {
@@ -110,10 +112,19 @@ fn turns(row: &Row, shape: &Shape) -> Result<Vec<Message>> {
             let context = listed(cell(prompt))?.into_iter().map(|message| Message { masked: true, ..message });
             Ok(context.chain(listed(cell(answer))?).collect())
         }
-        Shape::Pair { prompt, input, answer, .. } => {
+        Shape::Pair { prompt, input, answer, history, .. } => {
+            let earlier: Vec<[String; 2]> = match history.as_deref().map(cell).filter(|history| !is_absent(history)) {
+                Some(history) => serde_json::from_str(&text(history)?)
+                    .ok()
+                    .context("`history` is not a list of [prompt, answer] pairs")?,
+                None => Vec::new(),
+            };
             let parts = [text(cell(prompt))?, optional_text(row, input)?];
             let prompt = parts.into_iter().filter(|part| !is_blank(part)).collect::<Vec<_>>().join("\n");
-            Ok(vec![Message::new(Role::User, prompt), Message::new(Role::Assistant, text(cell(answer))?)])
+            let pairs = earlier.into_iter().chain([[prompt, text(cell(answer))?]]);
+            Ok(pairs
+                .flat_map(|[prompt, answer]| [Message::new(Role::User, prompt), Message::new(Role::Assistant, answer)])
+                .collect())
         }
     }
 }
@@ -129,6 +140,11 @@ fn listed(list: &Value) -> Result<Vec<Message>> {
                 other => bail!("the role `{other:.40}` is not supported"),
             };
         ensure!(is_absent(&item["tool_calls"]) && is_absent(&item["function_call"]), "tool calls are not supported");
+        let has_reasoning = ["reasoning_content", "reasoning", "thinking"].iter().any(|key| !is_absent(&item[key]));
+        ensure!(
+            !has_reasoning,
+            "separate reasoning is not supported; put it at the start of `content`, in <think> tags"
+        );
         let weight = item["weight"].as_f64().unwrap_or(1.0);
         ensure!(weight == 0.0 || weight == 1.0, "a message's `weight` must be 0 or 1");
         Ok(Message { role, content: text(either("content", "value"))?, masked: weight == 0.0 })
@@ -216,9 +232,10 @@ mod tests {
             (json!([user, {"role": "assistant", "tool_calls": [{}]}]), "tool calls"),
             (json!([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]), "image_url"),
             (json!([{"role": "narrator", "content": "a"}]), "narrator"),
+            (json!([user, {"role": "assistant", "content": "b", "reasoning_content": "c"}]), "<think>"),
             (json!(null), "no list"),
         ] {
-            let Conversations { kept, skipped } = read(json!({"messages": messages})).unwrap();
+            let Conversations { kept, skipped, .. } = read(json!({"messages": messages})).unwrap();
             assert!(kept.is_empty() && skipped[0].reason.contains(reason), "{messages}: {skipped:?}");
         }
     }
@@ -230,9 +247,16 @@ mod tests {
     }
 
     #[test]
+    fn history_is_kept_and_unused_columns_are_named() {
+        let found = read(json!({"user": "u42", "instruction": "c", "output": "d", "history": [["a", "b"]]})).unwrap();
+        assert_eq!(found.kept[0].messages.iter().map(|message| message.content.as_str()).collect::<String>(), "abcd");
+        assert!(found.note.unwrap().ends_with("not using `user`"));
+    }
+
+    #[test]
     fn a_child_row_has_its_parents_as_context() {
         let row = |id: u8, parent: Value| json!({"id": id, "parent_id": parent, "prompt": "q", "answer": id});
-        let Conversations { kept, skipped } =
+        let Conversations { kept, skipped, .. } =
             read(json!([row(2, json!(1.0)), row(1, json!(null)), row(3, json!(9))])).unwrap();
         let answers: Vec<_> =
             kept[0].messages.iter().skip(1).step_by(2).map(|m| (m.content.as_str(), m.is_learned())).collect();

@@ -92,7 +92,9 @@ fn find_header(text: &str, delimiter: u8) -> (usize, usize) {
         let names: Vec<_> = sample[index].cells.iter().filter(|cell| !is_blank(cell)).collect();
         let width = sample[index].cells.len();
         let is_name = |cell: &&str| cell.len() <= 100 && !cell.contains(['\n', '"']);
-        if names.len() < 2 || !names.iter().all(is_name) {
+        // pandas leaves its index column unnamed.
+        let is_indexed = width == 2 && is_blank(&sample[index].cells[0]);
+        if (names.len() < 2 && !is_indexed) || !names.iter().all(is_name) {
             return 0;
         }
         let matching = sample[index..].iter().filter(|record| record.cells.len() == width).count();
@@ -134,6 +136,11 @@ mod tests {
         ] {
             assert_eq!(cells(text), [["a, b, c", "NA"], ["007", "null"]], "{text}");
         }
+    }
+
+    #[test]
+    fn an_unnamed_index_column_does_not_hide_the_header() {
+        assert_eq!(cells(",text\n0,hello\n1,bye\n"), [["0", "hello"], ["1", "bye"]]);
     }
 
     #[test]

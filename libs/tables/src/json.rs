@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::{Deserializer, value::RawValue};
+use serde_json::{Deserializer, Map, Value, value::RawValue};
 
 use crate::{Row, text::Lines};
 
@@ -15,6 +15,9 @@ pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
     for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
         let mut value = value.map_err(|error| anyhow!("not valid JSON: {error}, near {:?}", excerpt(text, &error)))?;
         if value.get().len() == text.trim().len() {
+            if let Some(rows) = by_columns(value) {
+                return Ok(rows.into_iter().take(limit).map(|cells| Row { line: 1, cells }).collect());
+            }
             value = wrapped_list(value).unwrap_or(value);
         }
         let items = if value.get().starts_with('[') { serde_json::from_str(value.get())? } else { vec![value] };
@@ -39,6 +42,25 @@ fn excerpt<'a>(text: &'a str, error: &serde_json::Error) -> &'a str {
     &text[text.floor_char_boundary(place.saturating_sub(20))..text.floor_char_boundary(place + 20)]
 }
 
+/// A file that is one object of columns, each a list or, as pandas writes it, an object keyed by row number.
+fn by_columns(file: &RawValue) -> Option<Vec<Map<String, Value>>> {
+    let cells = |column: Value| match column {
+        Value::Array(list) if !list.first()?.is_object() => Some(list),
+        Value::Object(numbered) if numbered.keys().all(|key| key.parse::<u64>().is_ok()) => {
+            Some(numbered.into_values().collect())
+        }
+        _ => None,
+    };
+    let mut rows: Vec<Map<String, Value>> = Vec::new();
+    for (name, column) in serde_json::from_str::<Map<String, Value>>(file.get()).ok()? {
+        let cells =
+            cells(column).filter(|cells| !cells.is_empty() && (rows.is_empty() || cells.len() == rows.len()))?;
+        rows.resize_with(cells.len(), Map::new);
+        rows.iter_mut().zip(cells).for_each(|(row, cell)| drop(row.insert(name.clone(), cell)));
+    }
+    Some(rows)
+}
+
 fn wrapped_list(file: &RawValue) -> Option<&RawValue> {
     let object: BTreeMap<String, &RawValue> = serde_json::from_str(file.get()).ok()?;
     let mut lists = object.iter().filter(|(_, value)| value.get().starts_with('['));
@@ -57,6 +79,14 @@ mod tests {
         assert_eq!(lines("[\n {\"a\":\n 1},\n {\"a\": 2}]"), [2, 4]);
         assert_eq!(lines("{\"version\": 1, \"data\": [\n{\"a\": 1},\n{\"a\": 2}]}"), [2, 3]);
         assert_eq!(lines("{\"messages\": [{\"role\": \"user\"}, {\"role\": \"assistant\"}]}"), [1]);
+    }
+
+    #[test]
+    fn columns_become_rows() {
+        let cells = |text| rows(text, usize::MAX).unwrap().into_iter().map(|row| row.cells).collect::<Vec<_>>();
+        let expected = cells(r#"[{"a": "w", "b": "y"}, {"a": "x", "b": "z"}]"#);
+        assert_eq!(cells(r#"{"a": ["w", "x"], "b": ["y", "z"]}"#), expected);
+        assert_eq!(cells(r#"{"a": {"0": "w", "1": "x"}, "b": {"0": "y", "1": "z"}}"#), expected);
     }
 
     #[test]

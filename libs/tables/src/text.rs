@@ -4,10 +4,12 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 
 const MAX_FILE_BYTES: u64 = 4 << 30;
 const DETECTION_BYTES: usize = 1 << 20;
+/// With fewer bytes outside ASCII, a guess of any encoding but the commonest is too often wrong.
+const CONVINCING_BYTES: usize = 100;
 
 /// The file's text, and the name of its encoding if that had to be guessed.
 pub fn read(path: &Path, label: Option<&str>) -> Result<(String, Option<&'static str>)> {
@@ -27,6 +29,17 @@ pub fn read(path: &Path, label: Option<&str>) -> Result<(String, Option<&'static
         bail!("line {line} {fault}; repair it, or name the file's encoding in data.encoding");
     }
     let guessed = label.is_none() && used != UTF_8 && Encoding::for_bom(&bytes).is_none();
+    if guessed && bytes.iter().filter(|byte| !byte.is_ascii()).nth(CONVINCING_BYTES).is_none() {
+        let western = WINDOWS_1252.decode(&bytes).0;
+        if let Some(((offset, guess), other)) =
+            text.char_indices().zip(western.chars()).find(|((_, guess), other)| guess != other)
+        {
+            let (line, name) = (Lines::new(&text).at(offset), used.name());
+            bail!(
+                "line {line} has `{other}` if the file is windows-1252, but `{guess}` if it is {name}; say which in data.encoding"
+            );
+        }
+    }
     Ok((text.into_owned(), guessed.then(|| used.name())))
 }
 

@@ -31,7 +31,7 @@ pub fn map_file(unnamed: File) -> io::Result<Mmap> {
 
 /// A CPU tensor whose bytes `fill` writes.
 pub fn tensor_filled_by(shape: &[usize], kind: Kind, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Tensor> {
-    let tensor = Tensor::empty(shape.iter().map(|&size| size as i64).collect::<Vec<_>>(), (kind, Device::Cpu));
+    let tensor = Tensor::zeros(shape.iter().map(|&size| size as i64).collect::<Vec<_>>(), (kind, Device::Cpu));
     // SAFETY: the tensor is new, contiguous and of this length.
     fill(unsafe {
         std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), tensor.numel() * kind.elt_size_in_bytes())

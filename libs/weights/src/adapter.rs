@@ -4,12 +4,14 @@ use std::{fs, io::Write, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use luthier_arch::{Family, Layout, LinearLayout, TensorLayout, read_json};
+use luthier_protocol::atomic;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{BaseModel, FloatType, TensorFiles, write_tensors};
 
 const CONFIG_FILE: &str = "adapter_config.json";
+const BASE_HASH_FILE: &str = "base_model.blake3";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 /// PEFT settings that change what an adapter computes, and that Luthier does not implement.
 const UNSUPPORTED: [&str; 8] = [
@@ -34,6 +36,9 @@ pub struct AdapterConfig {
     #[serde(rename = "lora_dropout")]
     pub dropout: f64,
     pub target_modules: Vec<String>,
+    /// [`BaseModel::hash`] of a base model in a folder. It has a file of its own, since PEFT warns of unknown keys.
+    #[serde(skip)]
+    pub base_hash: Option<String>,
 }
 
 impl AdapterConfig {
@@ -57,7 +62,9 @@ impl AdapterConfig {
             "{}: `init_lora_weights: {init}` is not supported",
             path.display()
         );
-        serde_json::from_value(json).with_context(|| format!("cannot read {}", path.display()))
+        let config: Self = serde_json::from_value(json).with_context(|| format!("cannot read {}", path.display()))?;
+        let hash_file = folder.join(BASE_HASH_FILE);
+        Ok(Some(Self { base_hash: hash_file.exists().then(|| fs::read_to_string(hash_file)).transpose()?, ..config }))
     }
 
     pub fn scale(&self) -> f64 {
@@ -73,13 +80,7 @@ impl AdapterConfig {
             .collect())
     }
 
-    /// `write` supplies each tensor in fp32.
-    pub fn save(
-        &self,
-        folder: &Path,
-        base: &BaseModel,
-        write: impl FnMut(&TensorLayout, &mut dyn Write) -> Result<()>,
-    ) -> Result<()> {
+    pub fn save_config(&self, folder: &Path, base: &BaseModel) -> Result<()> {
         let mut json = json!(self);
         json["peft_type"] = "LORA".into();
         json["task_type"] = "CAUSAL_LM".into();
@@ -90,7 +91,18 @@ impl AdapterConfig {
             // Some servers parse it as an integer.
             json["lora_alpha"] = (self.alpha as u64).into();
         }
-        fs::write(folder.join(CONFIG_FILE), serde_json::to_string_pretty(&json)?)?;
+        atomic::write_json(&folder.join(CONFIG_FILE), &json)
+    }
+
+    /// `write` supplies each tensor in fp32.
+    pub fn save(
+        &self,
+        folder: &Path,
+        base: &BaseModel,
+        write: impl FnMut(&TensorLayout, &mut dyn Write) -> Result<()>,
+    ) -> Result<()> {
+        self.save_config(folder, base)?;
+        self.base_hash.iter().try_for_each(|hash| fs::write(folder.join(BASE_HASH_FILE), hash))?;
         let layers = self.layers(&base.layout)?;
         let tensors: Vec<_> = layers.iter().flat_map(|(_, matrices)| matrices).collect();
         write_tensors(&folder.join(WEIGHTS_FILE), &tensors, FloatType::Fp32, write)
@@ -107,6 +119,13 @@ impl Adapter {
     pub fn open(folder: &Path, base: &BaseModel) -> Result<Self> {
         let open = || {
             let config = AdapterConfig::read(folder)?.with_context(|| format!("it has no {CONFIG_FILE}"))?;
+            if let Some(expected) = &config.base_hash {
+                ensure!(
+                    base.hash()? == *expected,
+                    "its base model, {}, has changed since training",
+                    base.folder.display()
+                );
+            }
             let tensors = TensorFiles::open(&folder.join(WEIGHTS_FILE))?;
             let layers = config.layers(&base.layout)?;
             layers.iter().flat_map(|(_, matrices)| matrices).try_for_each(|matrix| tensors.get(matrix).map(drop))?;

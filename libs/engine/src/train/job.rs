@@ -5,7 +5,7 @@ use std::{path::Path, time::SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use luthier_prompts::{ChatFormat, Dataset};
-use luthier_protocol::{BadInput, Manifest, RunFolder, TrainRequest};
+use luthier_protocol::{BadInput, Manifest, RunFolder, Status, TrainRequest};
 use luthier_recipe::{OrNone, Recipe, forbidden_changes, split_revision};
 use luthier_weights::{AdapterConfig, BaseModel};
 
@@ -48,11 +48,14 @@ impl Job {
     fn with_data(
         mut recipe: Recipe,
         base: BaseModel,
-        adapter: Option<AdapterConfig>,
+        mut adapter: Option<AdapterConfig>,
         budget: Budget,
         run: &RunFolder,
     ) -> Result<(Self, ChatFormat)> {
-        let saved = run.manifest()?;
+        // A run that failed before saving anything has nothing to mix with, and its recipe is often what must change.
+        let is_void = run.summary()?.is_some_and(|summary| summary.status == Status::Failed)
+            && run.checkpoints().steps().is_empty();
+        let saved = run.manifest()?.filter(|_| !is_void);
         let created =
             saved.as_ref().map_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64, |manifest| manifest.created);
         let max_length = recipe.data.resolve_max_length(base.config.context)?;
@@ -87,12 +90,22 @@ impl Job {
 
         let steps_per_epoch = train.rows().div_ceil(recipe.training.batch_size);
         let schedule = Schedule::resolve(&mut recipe, steps_per_epoch);
+        if recipe.training.warmup_steps >= Some(schedule.steps) {
+            warnings.push(format!(
+                "the warm-up lasts for all {} steps, so the learning rate never reaches its peak",
+                schedule.steps
+            ));
+        }
+        if recipe.data.validation.get() == Some(&luthier_recipe::Validation::File(recipe.data.train.clone())) {
+            warnings.push("data.validation is the training file, so its scores cannot show overfitting".into());
+        }
         let validation = validation.map(|tokens| Validation {
             tokens,
             targets,
             every: *recipe.evaluation.every.get_or_insert(steps_per_epoch),
         });
         let base_hash = Path::new(&recipe.model).is_absolute().then(|| base.hash()).transpose()?;
+        adapter.iter_mut().for_each(|adapter| adapter.base_hash.clone_from(&base_hash));
         let manifest = Manifest::new(created, hasher.finalize().to_string(), base_hash);
         let job = Self { recipe, manifest, base, adapter, budget, train, validation, schedule, warnings };
         job.ensure_same_run(run, saved).map(|()| (job, format))
@@ -104,7 +117,7 @@ impl Job {
             // The same model, wherever its folder is now.
             recipe.model.clone_from(&self.recipe.model);
         }
-        let mut changes = forbidden_changes(&recipe, &self.recipe);
+        let (mut changes, folder) = (forbidden_changes(&recipe, &self.recipe), run.path().display());
         if manifest.data_hash != self.manifest.data_hash {
             changes.push("the training or validation tokens differ".into());
         }
@@ -113,8 +126,7 @@ impl Job {
         }
         ensure!(
             changes.is_empty(),
-            "{} holds a different run; choose another --output, or remove it\n  {}",
-            run.path().display(),
+            "{folder} holds a different run; choose another --output, or resume it with {folder}/recipe.yaml as the recipe\n  {}",
             changes.join("\n  ")
         );
         Ok(())
@@ -133,5 +145,6 @@ fn adapter_config(recipe: &mut Recipe, base: &BaseModel) -> Result<Option<Adapte
         alpha: lora.resolve_alpha(),
         dropout: lora.dropout,
         target_modules,
+        base_hash: None,
     }))
 }

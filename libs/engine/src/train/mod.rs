@@ -46,14 +46,22 @@ fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<S
     let (job, format) = Job::prepare(request, &hardware, run)?;
     if let Some(summary) = run.summary()?.filter(|summary| summary.status == Status::Succeeded && run.model().exists())
     {
+        if run.recipe()?.is_some_and(|saved| saved.model != job.recipe.model) {
+            // The base model's folder has moved.
+            job.adapter.iter().try_for_each(|adapter| adapter.save_config(&run.model(), &job.base))?;
+            run.write_recipe(&job.recipe)?;
+        }
         emit(&Event::Note { message: "this run has already finished".into() });
         return Ok(summary);
     }
 
     let mut trainer = Trainer::start(&job, format, &hardware, run, caller, start)?;
-    let outcome = luthier_tensors::catch(|| match trainer.train().and_then(|()| trainer.write_results()) {
-        Err(error) if error.is::<Interrupted>() => trainer.save_checkpoint().map(|()| trainer.summary(Status::Paused)),
-        finished => finished,
+    let outcome = luthier_tensors::catch(|| match trainer.train() {
+        Err(error) if error.is::<Interrupted>() => trainer.pause(),
+        // By then the last checkpoint and the kept model are both saved.
+        trained => trained
+            .and_then(|()| trainer.write_results())
+            .or_else(|error| error.downcast().map(|Interrupted| trainer.summary(Status::Paused))),
     });
     match outcome {
         Ok(summary) => trainer.close(&summary).map(|()| summary),

@@ -79,12 +79,12 @@ impl Optimizer {
         let Training { betas, epsilon, weight_decay, gradient_clip, .. } = self.settings;
         let gradient_divisor =
             if gradient_clip > 0.0 { ((gradient_norm + 1e-6) / gradient_clip).max(1.0) } else { 1.0 };
-        for (dimensions, decay) in [(2, weight_decay), (1, 0.0)] {
+        for (is_matrix, decay) in [(true, weight_decay), (false, 0.0)] {
             let group = self
                 .parameters
                 .iter()
                 .zip(&self.moments)
-                .filter(|(parameter, _)| parameter.layout.shape.len() == dimensions);
+                .filter(|(parameter, _)| (parameter.layout.shape.len() > 1) == is_matrix);
             let states: Vec<_> =
                 group.map(|(parameter, [(_, first), (_, second)])| [&parameter.tensor, first, second]).collect();
             AdamW { rate, betas, epsilon, decay, step, gradient_divisor }.apply(&states);
@@ -108,14 +108,12 @@ impl Optimizer {
     }
 
     pub fn restore(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let _guard = tch::no_grad_guard();
-        for (file, tensors) in [(Checkpoint::WEIGHTS, self.weights()), (Checkpoint::OPTIMIZER, self.state())] {
-            let files = TensorFiles::open(&checkpoint.folder.join(file))?;
-            for (layout, tensor) in tensors {
-                tensor.shallow_clone().copy_(&read_tensor(&files, layout)?);
-            }
-        }
-        Ok(())
+        self.restore_weights(checkpoint)?;
+        read_all(&checkpoint.folder.join(Checkpoint::OPTIMIZER), &self.state())
+    }
+
+    pub fn restore_weights(&self, checkpoint: &Checkpoint) -> Result<()> {
+        read_all(&checkpoint.folder.join(Checkpoint::WEIGHTS), &self.weights())
     }
 
     fn weights(&self) -> Vec<Named<'_>> {
@@ -125,6 +123,13 @@ impl Optimizer {
     fn state(&self) -> Vec<Named<'_>> {
         self.moments.iter().flatten().map(|(layout, tensor)| (layout, tensor)).collect()
     }
+}
+
+fn read_all(path: &Path, tensors: &[Named]) -> Result<()> {
+    let files = TensorFiles::open(path)?;
+    tensors
+        .iter()
+        .try_for_each(|(layout, tensor)| read_tensor(&files, layout).map(|values| tensor.detach().copy_(&values)))
 }
 
 fn write_one(tensors: &[Named], layout: &TensorLayout, out: &mut dyn Write) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Evaluation, and what a run leaves: `model/`, `predictions.jsonl` and `summary.json`.
 
 use anyhow::{Context, Result, ensure};
-use luthier_protocol::{Event, Prediction, Sampling, Scores, Status, Summary, atomic};
+use luthier_arch::Footprint;
+use luthier_protocol::{Checkpoint, Event, Prediction, Sampling, Scores, Status, Summary, atomic};
 use luthier_recipe::{Keep, Metric};
 use luthier_weights::FloatType;
 
@@ -23,8 +24,8 @@ impl RowLosses {
 }
 
 impl Trainer<'_> {
-    pub(super) fn row_losses(&self, tokens: &TokenFile, most_rows: usize) -> Result<RowLosses> {
-        let mut rows = vec![(0.0, 0); tokens.rows().min(most_rows)];
+    pub(super) fn row_losses(&self, tokens: &TokenFile, count: usize) -> Result<RowLosses> {
+        let mut rows = vec![(0.0, 0); count];
         for first in (0..rows.len()).step_by(ROWS_AT_A_TIME) {
             for pass in
                 self.passes((first..rows.len().min(first + ROWS_AT_A_TIME)).flat_map(|row| tokens.row(row)).collect())
@@ -40,7 +41,7 @@ impl Trainer<'_> {
         let losses = RowLosses(rows);
         ensure!(
             losses.mean().is_finite(),
-            "the validation loss is not finite at step {}; try a lower training.learning_rate, in a new run",
+            "the validation loss is not finite at step {}; try a lower training.learning_rate",
             self.progress.step
         );
         Ok(losses)
@@ -61,9 +62,36 @@ impl Trainer<'_> {
         let kept_step =
             self.progress.best.filter(|_| job.recipe.training.keep == Keep::Best).map_or(last, |best| best.step);
         if kept_step != last {
-            self.optimizer
-                .restore(&self.run.checkpoints().open(kept_step).context("cannot use the best checkpoint")?)?;
+            let best = self.run.checkpoints().open(kept_step, &[Checkpoint::WEIGHTS]);
+            self.optimizer.restore_weights(&best.context("cannot use the best checkpoint")?)?;
         }
+        self.write_model()?;
+
+        let (mut scores, mut predictions) = (None, Vec::new());
+        if let Some(validation) = &job.validation {
+            let losses = match self.evaluated.take() {
+                Some((step, losses)) if step == kept_step && losses.0.len() == validation.tokens.rows() => losses,
+                _ => self.row_losses(&validation.tokens, validation.tokens.rows())?,
+            };
+            (scores, predictions) = (Some(self.scores(losses.mean())), self.predictions(validation, &losses)?);
+        }
+        self.run.write_predictions(&predictions)?;
+        Ok(Summary { validation: scores, kept_step: Some(kept_step), ..self.summary(Status::Succeeded) })
+    }
+
+    /// Saves, and leaves the model as it stands for the user to try.
+    pub fn pause(&mut self) -> Result<Summary> {
+        let step = self.progress.step;
+        if step == 0 {
+            return Ok(self.summary(Status::Paused));
+        }
+        self.save_checkpoint()?;
+        self.write_model()?;
+        Ok(Summary { kept_step: Some(step), ..self.summary(Status::Paused) })
+    }
+
+    fn write_model(&self) -> Result<()> {
+        let job = self.job;
         if self.run.model().exists() {
             atomic::remove_folder(&self.run.model())?;
         }
@@ -77,18 +105,7 @@ impl Trainer<'_> {
                     job.base.save_as(folder, FloatType::Fp32, |layout, out| self.optimizer.write_weight(layout, out))
                 }
             }
-        })?;
-
-        let (mut scores, mut predictions) = (None, Vec::new());
-        if let Some(validation) = &job.validation {
-            let losses = match self.evaluated.take() {
-                Some((step, losses)) if step == kept_step && losses.0.len() == validation.tokens.rows() => losses,
-                _ => self.row_losses(&validation.tokens, usize::MAX)?,
-            };
-            (scores, predictions) = (Some(self.scores(losses.mean())), self.predictions(validation, &losses)?);
-        }
-        self.run.write_predictions(&predictions)?;
-        Ok(Summary { validation: scores, kept_step: Some(kept_step), ..self.summary(Status::Succeeded) })
+        })
     }
 
     fn predictions(&self, validation: &Validation, losses: &RowLosses) -> Result<Vec<Prediction>> {
@@ -102,7 +119,11 @@ impl Trainer<'_> {
         }
         let sampling = Sampling { max_new_tokens: settings.max_new_tokens, ..Sampling::default() };
         let mut answers = Vec::new();
-        for group in prompts.chunks(ANSWERS_AT_A_TIME) {
+        // The caches get the memory that a pass's activations had.
+        let Footprint { token_bytes, cache_token_bytes, .. } = self.job.budget.footprint;
+        let longest = prompts.iter().map(Vec::len).max().unwrap_or(0).saturating_add(settings.max_new_tokens);
+        let fitting = self.limits.tokens * (token_bytes / cache_token_bytes) as usize / longest;
+        for group in prompts.chunks(fitting.clamp(1, ANSWERS_AT_A_TIME)) {
             answers.extend(generate(
                 &self.model,
                 &group.iter().map(Vec::as_slice).collect::<Vec<_>>(),

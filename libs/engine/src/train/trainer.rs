@@ -16,7 +16,7 @@ use super::{
     objective::next_token_losses,
     optimizer::Optimizer,
     results::RowLosses,
-    token_file::StoredSequence,
+    token_file::{StoredSequence, TokenFile},
 };
 use crate::{caller::Caller, model::Model};
 
@@ -41,18 +41,21 @@ pub struct Trainer<'a> {
     pub(super) last_save: Instant,
 }
 
-impl Trainer<'_> {
+impl<'a> Trainer<'a> {
     pub fn train(&mut self) -> Result<()> {
         let (steps, settings, first_step) = (self.job.schedule.steps, &self.job.recipe.training, self.progress.step);
         let mut longest_step: f64 = 0.0;
         loop {
-            let step = self.progress.step;
-            let is_best = self.evaluate_if_due()?;
-            let is_counted = settings.checkpoint_every.is_some_and(|every| step.is_multiple_of(every));
-            // Saved before the step that would pass the limit, not after it.
-            let is_timed = self.last_save.elapsed().as_secs_f64() + longest_step >= settings.checkpoint_minutes * 60.0;
-            if is_best || (step > first_step && (step == steps || is_counted || is_timed)) {
+            let (step, due) = (self.progress.step, self.due_evaluation());
+            // Saved before the work that would pass the limit, not after it. An evaluated row costs less than a trained one.
+            let work_ahead = longest_step * (1 + due.map_or(0, |(_, rows)| rows.div_ceil(settings.batch_size))) as f64;
+            let is_timed = self.last_save.elapsed().as_secs_f64() + work_ahead >= settings.checkpoint_minutes * 60.0;
+            let is_counted = step == steps || settings.checkpoint_every.is_some_and(|every| step.is_multiple_of(every));
+            if step > first_step && (is_timed || is_counted) {
                 self.save_checkpoint()?;
+            }
+            if let Some((tokens, rows)) = due {
+                self.evaluate(tokens, rows)?;
             }
             if step == steps {
                 return Ok(());
@@ -86,7 +89,7 @@ impl Trainer<'_> {
         let (step, learning_rate) = (done + 1, self.job.schedule.rate(done));
         ensure!(
             loss.is_finite() && gradient_norm.is_finite(),
-            "the loss or its gradient is not finite at step {step} (loss {loss}); try a lower training.learning_rate, in a new run"
+            "the loss or its gradient is not finite at step {step} (loss {loss}); try a lower training.learning_rate"
         );
         self.optimizer.step(step, learning_rate, gradient_norm);
 
@@ -104,30 +107,29 @@ impl Trainer<'_> {
         Ok(seconds)
     }
 
-    /// Whether an evaluation was made and is the best so far.
-    fn evaluate_if_due(&mut self) -> Result<bool> {
-        let (Some(validation), recipe, step) = (&self.job.validation, &self.job.recipe, self.progress.step) else {
-            return Ok(false);
+    /// The validation tokens and how many of their rows to score, if this step awaits that.
+    fn due_evaluation(&self) -> Option<(&'a TokenFile, usize)> {
+        let (validation, recipe, step) = (self.job.validation.as_ref()?, &self.job.recipe, self.progress.step);
+        let is_due = match step {
+            0 => recipe.evaluation.before_training,
+            _ => step.is_multiple_of(validation.every) || step == self.job.schedule.steps,
         };
-        let is_due = if step == 0 {
-            recipe.evaluation.before_training
-        } else {
-            step.is_multiple_of(validation.every) || step == self.job.schedule.steps
-        };
-        if !is_due || self.progress.latest.is_some_and(|latest| latest.step == step) {
-            return Ok(false);
-        }
         let most_rows =
             recipe.evaluation.batches.map_or(usize::MAX, |batches| batches.saturating_mul(recipe.training.batch_size));
-        let losses = self.row_losses(&validation.tokens, most_rows)?;
+        let is_done = self.progress.latest.is_some_and(|latest| latest.step == step);
+        (is_due && !is_done).then(|| (&validation.tokens, validation.tokens.rows().min(most_rows)))
+    }
+
+    fn evaluate(&mut self, tokens: &TokenFile, rows: usize) -> Result<()> {
+        let (step, losses) = (self.progress.step, self.row_losses(tokens, rows)?);
         let latest = Evaluated { step, loss: losses.mean() };
         self.journal.record(&Event::Evaluated { step, scores: self.scores(latest.loss) })?;
         (self.progress.latest, self.evaluated) = (Some(latest), Some((step, losses)));
-        let is_best = step > 0 && self.progress.best.is_none_or(|best| latest.loss < best.loss);
-        if is_best {
+        if step > 0 && self.progress.best.is_none_or(|best| latest.loss < best.loss) {
             self.progress.best = Some(latest);
+            self.save_checkpoint()?;
         }
-        Ok(is_best)
+        Ok(())
     }
 
     pub fn save_checkpoint(&mut self) -> Result<()> {
@@ -142,7 +144,7 @@ impl Trainer<'_> {
         self.journal.record(&Event::Checkpoint { step: self.progress.step })
     }
 
-    pub(super) fn passes<'a>(&self, sequences: Vec<StoredSequence<'a>>) -> Vec<Vec<StoredSequence<'a>>> {
+    pub(super) fn passes<'s>(&self, sequences: Vec<StoredSequence<'s>>) -> Vec<Vec<StoredSequence<'s>>> {
         self.limits.pack(sequences, |sequence| sequence.tokens())
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::{Kind, Tensor};
 
 use super::{
-    math::Element,
+    math::{Element, dot},
     matrix::Matrix,
     workers::{Output, Scratch, split, values},
 };
@@ -15,6 +15,7 @@ const TILE: usize = 64;
 /// A packed panel and the sums of its rows stay in the second-level cache.
 const MAX_DEPTH: usize = 1024;
 const MAX_ROWS: usize = 1024;
+const MAX_DOT_ROWS: usize = 4;
 /// Multiply-adds below which a second thread costs more than it saves.
 const THREAD_WORK: usize = 1 << 20;
 
@@ -44,6 +45,21 @@ fn typed<T: Element, Out: Element>(terms: &[[&Tensor; 2]], finish: &Finish) -> T
     let [left, right] = terms[0];
     let (rows, columns) = (left.rows, right.columns);
     assert!(terms.iter().all(|[left, right]| (left.rows, left.columns, right.columns) == (rows, right.rows, columns)));
+    let (bias, residual, scale) = (finish.bias.map(values::<f32>), finish.residual.map(values::<f32>), finish.scale);
+    let output = Output::<Out>::new(rows, columns);
+    let finish_tile = |top: usize, first: usize, sums: Matrix<f32>| {
+        let addends = [
+            bias.map(|bias| (&bias[first..], 0)),
+            residual.map(|residual| (&residual[top * columns + first..], columns)),
+        ];
+        // SAFETY: each tile is given to one thread, once.
+        store(sums, scale, addends, |row| unsafe { output.part(top + row, first, sums.columns) });
+    };
+    if rows <= MAX_DOT_ROWS && terms.iter().all(|[left, right]| left.has_whole_rows() && right.t().has_whole_rows()) {
+        sum_dot_products(&terms, finish_tile);
+        return output.finish();
+    }
+
     // The left operand is read where it lies, and the right one is copied. So the transposed product is cheaper when
     // generation multiplies a few rows by a weight, and when an adapter's gradient has a large, transposed left side.
     let flipped = if left.has_whole_rows() {
@@ -62,23 +78,32 @@ fn typed<T: Element, Out: Element>(terms: &[[&Tensor; 2]], finish: &Finish) -> T
         *left = copy.as_ref().map_or(*left, Matrix::of);
     }
 
-    let (bias, residual, scale) = (finish.bias.map(values::<f32>), finish.residual.map(values::<f32>), finish.scale);
-    let output = Output::<Out>::new(rows, columns);
     sum_products(&terms, |top, first, sums, spare| {
-        let (top, first, sums) = if flipped {
+        if flipped {
             sums.t().copy_to(&mut spare[..sums.rows * sums.columns], sums.rows);
-            (first, top, Matrix::new(spare, sums.columns, sums.rows, sums.rows))
+            finish_tile(first, top, Matrix::new(spare, sums.columns, sums.rows, sums.rows));
         } else {
-            (top, first, sums)
-        };
-        let addends = [
-            bias.map(|bias| (&bias[first..], 0)),
-            residual.map(|residual| (&residual[top * columns + first..], columns)),
-        ];
-        // SAFETY: each tile is given to one thread, once.
-        store(sums, scale, addends, |row| unsafe { output.part(top + row, first, sums.columns) });
+            finish_tile(top, first, sums);
+        }
     });
     output.finish()
+}
+
+/// For very few rows, the time goes in reading the right operand, which dot products do once and in order.
+fn sum_dot_products<T: Element>(terms: &[[Matrix<T>; 2]], done: impl Fn(usize, usize, Matrix<f32>) + Sync) {
+    let (rows, columns, depth) = (terms[0][0].rows, terms[0][1].columns, terms[0][0].columns);
+    let widened =
+        |[left, _]: &[Matrix<T>; 2]| (0..rows).flat_map(|row| left.row(row)).map(|value| value.widen()).collect();
+    let lefts: Vec<Vec<f32>> = terms.iter().map(widened).collect();
+    split(columns, THREAD_WORK / 32 / depth, |run| {
+        for first in run.clone().step_by(TILE) {
+            let (mut sums, span) = ([0.0; MAX_DOT_ROWS * TILE], first..run.end.min(first + TILE));
+            for (left, [_, right]) in lefts.iter().zip(terms) {
+                add_dot_products(left, right.t().block(span.clone(), 0..right.rows), &mut sums);
+            }
+            done(0, first, Matrix::new(&sums, rows, span.len(), TILE));
+        }
+    });
 }
 
 /// A copy with whole rows, padded with zeros to one of few lengths.
@@ -146,6 +171,15 @@ fn sum_products<'a, T: Element>(
 }
 
 vectorised! {
+    fn add_dot_products<T: Element>(left: &[f32], weights: Matrix<'_, T>, sums: &mut [f32]) {
+        for column in 0..weights.rows {
+            for (row, values) in left.chunks_exact(weights.columns).enumerate() {
+                sums[row * TILE + column] += dot(values, weights.row(column));
+            }
+        }
+    }
+
+
     /// Each addend is its values and their row stride.
     fn store<'a, Out: Element>(sums: Matrix<'_, f32>, scale: f32, addends: [Option<(&[f32], usize)>; 2], out: impl Fn(usize) -> &'a mut [Out]) {
         let [bias, residual] = addends.map(|addend| addend.unwrap_or((&[0.0; TILE], 0)));

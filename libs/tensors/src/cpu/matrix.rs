@@ -110,6 +110,7 @@ impl<'a, T: Element> Matrix<'a, T> {
     /// oneDNN compiles and keeps a kernel for each new set of sizes and strides, so callers must keep those few.
     pub fn multiply(self, packed: &[T], width: usize, out: &mut [f32], out_stride: usize, add: bool) {
         assert!(self.has_whole_rows() && self.columns.is_multiple_of(T::GROUP) && packed.len() >= self.columns * width);
+        assert!(self.rows == 1 || self.row_stride >= self.columns);
         let mut row = 0;
         while row < self.rows {
             let rows = 1 << (self.rows - row).min(64).ilog2();

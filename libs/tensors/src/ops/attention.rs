@@ -35,9 +35,16 @@ impl Segments {
         self.ranges().map(|range| range.len() as i64).max().unwrap_or(0)
     }
 
+    fn tokens(&self) -> i64 {
+        self.offsets[self.offsets.len() - 1] as i64
+    }
+
     fn offsets_on(&self, device: Device) -> &Tensor {
-        self.on_device.get_or_init(|| {
-            Tensor::from_slice(&self.offsets.iter().map(|&offset| offset as i32).collect::<Vec<_>>()).to_device(device)
+        self.on_device.get_or_init(|| match self.offsets.len() {
+            // Generation has new offsets at every layer, and a copy to the device would wait for it each time.
+            2 => Tensor::arange_start_step(0, self.tokens() + 1, self.tokens(), (Kind::Int, device)),
+            _ => Tensor::from_slice(&self.offsets.iter().map(|&offset| offset as i32).collect::<Vec<_>>())
+                .to_device(device),
         })
     }
 }
@@ -58,7 +65,7 @@ pub struct Attention<'a> {
 impl Attention<'_> {
     /// Each is `[tokens, heads, width]`. Groups of query heads may share a key and value head.
     pub fn apply(self, query: &Tensor, key: &Tensor, value: &Tensor) -> Tensor {
-        assert!(self.causal || self.window.is_none());
+        self.assert_fits(query, key, value);
         let (width, device) = (query.size()[2], query.device());
         let has_flash = || {
             device.is_cuda()
@@ -73,6 +80,16 @@ impl Attention<'_> {
             None if has_flash() => self.flash(&inputs),
             _ => self.plain(&inputs),
         }
+    }
+
+    /// The kernels trust these.
+    fn assert_fits(self, query: &Tensor, key: &Tensor, value: &Tensor) {
+        let (queries, keys) = (query.size(), key.size());
+        assert!(keys == value.size() && queries[1] % keys[1] == 0 && queries[2] == keys[2]);
+        assert_eq!([self.queries.tokens(), self.keys.tokens()], [queries[0], keys[0]]);
+        assert!(self.queries.offsets.len() == self.keys.offsets.len() && (self.causal || self.window.is_none()));
+        let least_keys = |queries: Range<usize>| if self.causal { queries.len() } else { 1 };
+        assert!(self.queries.ranges().zip(self.keys.ranges()).all(|(queries, keys)| keys.len() >= least_keys(queries)));
     }
 
     fn plain(self, [query, key, value]: &[Tensor; 3]) -> Tensor {
@@ -150,24 +167,26 @@ mod tests {
     use crate::ops::reference::{cases, check, noise};
 
     proptest! {
-        #![proptest_config(cases(60))]
+            #![proptest_config(cases(60))]
 
-        #[test]
-        fn fused_matches_plain(
-            lengths in prop::collection::vec((prop_oneof![1..3usize, 1..200usize], prop_oneof![Just(0), 0..150usize]), 1..4),
-            (key_heads, group, width) in (1..3i64, 1..4i64, prop::sample::select(&[2, 12, 64, 128i64][..])),
-            (causal, window) in prop_oneof![Just((false, None)), (Just(true), prop::option::of(1..100usize))],
-        ) {
-            let queries = Segments::new(lengths.iter().map(|(new, _)| *new));
-            let keys = Segments::new(lengths.iter().map(|(new, cached)| new + cached));
-            let attention = Attention { queries: &queries, keys: &keys, causal, window, scale: 0.4, bias: None };
-            let rows = |segments: &Segments| *segments.offsets.last().unwrap() as i64;
-            let shared = [rows(&keys), key_heads, width];
-            check([&[rows(&queries), key_heads * group, width], &shared, &shared], |inputs, kind, fused| {
-                if fused { attention.fused(inputs.each_ref().map(|input| input.to_kind(kind))) } else { attention.plain(inputs) }
-            });
-        }
+            #[test]
+            fn fused_matches_plain(
+                lengths in prop::collection::vec((prop_oneof![1..3usize, 1..200usize], prop_oneof![Just(0), 0..150usize]), 1..4),
+                (key_heads, group, width) in (1..3i64, 1..4i64, prop::sample::select(&[2, 12, 64, 128i64][..])),
+                (causal, window) in prop_oneof![Just((false, None)), (Just(true), prop::option::of(1..100usize))],
+            ) {
+                let queries = Segments::new(lengths.iter().map(|(new, _)| *new));
+                let keys = Segments::new(lengths.iter().map(|(new, cached)| new + cached));
+                let attention = Attention { queries: &queries, keys: &keys, causal, window, scale: 0.4, bias: None };
+                for segments in [&queries, &keys] {
+    assert_eq!(Vec::<i32>::try_from(segments.offsets_on(Device::Cpu)).unwrap().iter().map(|&end| end as usize).collect::<Vec<_>>(), segments.offsets);
     }
+                let shared = [keys.tokens(), key_heads, width];
+                check([&[queries.tokens(), key_heads * group, width], &shared, &shared], |inputs, kind, fused| {
+                    if fused { attention.fused(inputs.each_ref().map(|input| input.to_kind(kind))) } else { attention.plain(inputs) }
+                });
+            }
+        }
 
     #[test]
     fn a_bias_is_added_to_the_scores() {
