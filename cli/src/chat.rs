@@ -12,8 +12,11 @@ use clap::Args;
 use luthier_protocol::{Answer, BadInput, Event, Failure, Finish, LoadRequest, Request, RunFolder, Sampling};
 use luthier_recipe::{DeviceChoice, Precision, Resources};
 use luthier_tables::{Message, Role};
+use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 
 use crate::{INTERRUPTED, engine::Engine, models, progress::log};
+
+const HELP: &str = "Type or paste a message. /clear starts again, Ctrl-C cuts an answer short, and /exit leaves.";
 
 #[derive(Args)]
 pub struct Arguments {
@@ -99,17 +102,23 @@ impl Chat {
     fn talk(&mut self) -> Result<()> {
         let (is_person, opening) = (io::stdin().is_terminal(), self.messages.len());
         if is_person {
-            log("Type a message. /clear starts again, Ctrl-C cuts an answer short, and Ctrl-D leaves.");
+            log(HELP);
         }
+        // The editor draws on the terminal itself, so that standard output holds only answers.
+        let settings = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
+        let mut editor = is_person.then(|| DefaultEditor::with_config(settings)).transpose()?;
         loop {
-            if is_person {
-                write!(io::stderr(), "\n> ")?;
-            }
-            let Some(line) = io::stdin().lines().next().transpose()? else { return Ok(()) };
+            let line = match editor.as_mut().map(|editor| editor.readline("> ")) {
+                None => io::stdin().lines().next().transpose()?,
+                Some(Err(ReadlineError::Eof | ReadlineError::Interrupted)) => None,
+                Some(typed) => Some(typed?),
+            };
+            let Some(line) = line else { return Ok(()) };
             match line.trim() {
                 "" => {}
                 "/clear" => self.messages.truncate(opening),
                 "/exit" | "/quit" => return Ok(()),
+                "/help" => log(HELP),
                 _ => match self.answer(line) {
                     Err(error) if is_person && Failure::from(&error).bad_input => log(&format!("error: {error:#}")),
                     result => drop(result?),

@@ -121,10 +121,7 @@ fn padded_rows<T: Element>(matrix: Matrix<T>) -> Tensor {
 }
 
 /// Calls `done(row, column, sums, spare)` for each tile of the result, with a spare buffer of a tile's size.
-fn sum_products<'a, T: Element>(
-    terms: &[[Matrix<'a, T>; 2]],
-    done: impl Fn(usize, usize, Matrix<f32>, &mut [f32]) + Sync,
-) {
+fn sum_products<T: Element>(terms: &[[Matrix<T>; 2]], done: impl Fn(usize, usize, Matrix<f32>, &mut [f32]) + Sync) {
     let (rows, columns) = (terms[0][0].rows, terms[0][1].columns);
     let bands = rows.div_ceil(TILE);
     let steps: Vec<_> = terms
@@ -142,26 +139,20 @@ fn sum_products<'a, T: Element>(
     split(bands * columns.div_ceil(TILE), THREAD_WORK / tile_work, |Range { mut start, end }| {
         let mut scratch = Scratch::new();
         let ([packed], [sums, spare]) = scratch.buffers::<T, 1, 2>([MAX_DEPTH * TILE], [MAX_ROWS * TILE, TILE * TILE]);
-        let panel = |right: Matrix<'a, T>, tile: usize| {
-            right.block(0..right.rows, tile / bands * TILE..(tile / bands + 1) * TILE)
-        };
         while start < end {
             let tiles = (end - start).min(bands - start % bands).min(MAX_ROWS / TILE);
+            let first = start / bands * TILE;
             for (index, &[left, right]) in steps.iter().enumerate() {
-                let right = panel(right, start);
+                let right = right.block(0..right.rows, first..first + TILE);
                 let width = right.columns.next_multiple_of(16);
                 right.pack(&mut packed[..left.columns * width], width);
-                let upcoming = match steps.get(index + 1) {
-                    Some(&[_, next]) => Some(panel(next, start)),
-                    None => (start + tiles < end).then(|| panel(steps[0][1], start + tiles)),
-                };
                 for (tile, sums) in sums.chunks_exact_mut(TILE * width).take(tiles).enumerate() {
                     let top = (start % bands + tile) * TILE;
                     let left = left.block(top..top + TILE, 0..left.columns);
-                    upcoming.inspect(|upcoming| upcoming.prefetch(tile, tiles));
+
                     left.multiply(packed, width, sums, width, index > 0);
                     if index + 1 == steps.len() {
-                        done(top, start / bands * TILE, Matrix::new(sums, left.rows, right.columns, width), spare);
+                        done(top, first, Matrix::new(sums, left.rows, right.columns, width), spare);
                     }
                 }
             }

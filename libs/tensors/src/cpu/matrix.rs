@@ -93,18 +93,6 @@ impl<'a, T: Element> Matrix<'a, T> {
         }
     }
 
-    /// Asks for the `part`th of `parts` of the matrix to be brought into cache.
-    pub fn prefetch(self, part: usize, parts: usize) {
-        let lines = if self.has_whole_rows() { self } else { self.t() };
-        for row in lines.rows * part / parts..lines.rows * (part + 1) / parts {
-            // SAFETY: SSE is part of x86-64, and a prefetch reads nothing.
-            lines
-                .row(row)
-                .chunks(64 / size_of::<T>())
-                .for_each(|line| unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) });
-        }
-    }
-
     /// `out = self * packed`, or `out += ...`. `packed` is `width` wide, and `out` has rows of `out_stride`.
     ///
     /// oneDNN compiles and keeps a kernel for each new set of sizes and strides, so callers must keep those few.
