@@ -34,8 +34,11 @@ def start(project, settings, hangup=signal.SIG_DFL):
 
 def wait_for_step(process, run, step):
     events = run / "events.jsonl"
-    while not (events.exists() and f'"step":{step},' in events.read_text()):
-        assert process.poll() is None, process.communicate()
+    while True:
+        has_ended = process.poll() is not None
+        if events.exists() and f'"step":{step},' in events.read_text():
+            return
+        assert not has_ended, process.communicate()
         time.sleep(0.002)
 
 
@@ -51,14 +54,17 @@ def test_sigkill_at_any_moment_gives_the_same_bytes(project, changes):
     settings = {**LONG, **changes, "training.steps": 150, "training.keep": "best", "resources.threads": 2}
     unbroken, run, chance = project.train(settings, "unbroken"), project.folder / "run", random.Random(0)
     settings["training.checkpoint_every"] = 2
+    logs = ""
     for step in [None, None, *range(1, 150, 16), 150]:
         with start(project, settings) as process:
             if step:
                 wait_for_step(process, run, step)
-            time.sleep(chance.uniform(0, 0.01 if step else 0.6))
-            # Alternately the command alone, whose engine must then follow it, and both at once.
-            (os.kill if chance.random() < 0.5 else os.killpg)(process.pid, signal.SIGKILL)
-            process.communicate()
+            time.sleep(chance.uniform(0, 0.01 if step else 0.3))
+            # Either the command alone, whose engine must then follow it, or both at once.
+            if process.returncode is None:
+                (os.kill if chance.random() < 0.5 else os.killpg)(process.pid, signal.SIGKILL)
+            logs += process.communicate()[1]
+    assert "resuming" in logs and "damaged" not in logs
     project.train(settings)
     assert weight_bytes(run) == weight_bytes(unbroken)
     assert history(run) == history(unbroken)

@@ -57,6 +57,8 @@ impl<'a> Trainer<'a> {
             );
             events.push(Event::Note { message });
             progress = checkpoint.progress;
+            // A kill may have come between the save and its pruning.
+            run.checkpoints().prune(settings.keep_checkpoints, progress.best.map(|best| best.step))?;
         }
         events.push(Event::Started {
             step: progress.step,

@@ -47,7 +47,7 @@ impl<'a> Trainer<'a> {
         let mut longest_step: f64 = 0.0;
         loop {
             let (step, due) = (self.progress.step, self.due_evaluation());
-            // Saved before the work that would pass the limit, not after it. An evaluated row costs less than a trained one.
+            // Saved before the work that would pass the limit. A row costs less to evaluate than to train on.
             let work_ahead = longest_step * (1 + due.map_or(0, |(_, rows)| rows.div_ceil(settings.batch_size))) as f64;
             let is_timed = self.last_save.elapsed().as_secs_f64() + work_ahead >= settings.checkpoint_minutes * 60.0;
             let is_counted = step == steps || settings.checkpoint_every.is_some_and(|every| step.is_multiple_of(every));
