@@ -53,7 +53,7 @@ def time_peer(arguments: argparse.Namespace) -> driver.Json:
     options = ["--model", arguments.model, "--steps", str(arguments.steps), "--max-length", str(arguments.max_length)]
     start = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, script, arguments.data, "--tuned", *options, *(["--compile"] if arguments.compile else [])],
+        [sys.executable, script, arguments.data, "--tuned", *options, *(["--eager"] if arguments.eager else [])],
         capture_output=True,
         text=True,
     )
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=13, help="of 8 rows each; the first 3 are not timed")
     parser.add_argument("--max-length", type=int, default=512)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--compile", action="store_true", help="give the peer torch.compile")
+    parser.add_argument("--eager", action="store_true", help="run the peer without torch.compile")
     arguments = parser.parse_args()
     if not arguments.data.exists():
         parser.error(f"{arguments.data} does not exist; name a JSON file of instruction, input and output rows")
