@@ -42,3 +42,40 @@ install_libtorch() {
   ln -sfn "$packages/torch" "$tools/libtorch"
   ln -sfn "$packages/torch" "$root/.libtorch"
 }
+
+# install_from_conda PROGRAM PACKAGE: fails quietly where there is no conda, or it has no such package.
+install_from_conda() {
+  local conda
+  conda=$(type -P micromamba mamba conda | head -n 1) || true
+  [ -n "$conda" ] || return 1
+  rm -rf "$tools/servers/$1"
+  "$conda" create --yes --quiet --prefix "$tools/servers/$1" --override-channels --channel conda-forge "$2" >/dev/null 2>&1
+}
+
+# unpack_from_apt PROGRAM PACKAGE: with the libraries that the machine lacks. It needs no root, and starts no service.
+unpack_from_apt() {
+  command -v apt-get >/dev/null || return 1
+  local work=$tools/servers/.$1 package
+  local apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache" -o Debug::NoLocking=1
+    -o "APT::Sandbox::User=$(id -un)")
+  rm -rf "$work" "$tools/servers/$1"
+  mkdir -p "$work/lists/partial" "$work/cache/archives/partial"
+  "${apt[@]}" update 2>&1 | grep -v '^rm: ' >&2 || true
+  "${apt[@]}" install --download-only --reinstall --no-install-recommends "$2" >/dev/null || return 1
+  for package in "$work"/cache/archives/*.deb; do
+    dpkg-deb --extract "$package" "$work/root" || return 1
+  done
+  mv "$work/root" "$tools/servers/$1" && rm -rf "$work"
+}
+
+# Installs whichever of Postgres and NATS `luthier up` cannot find.
+install_servers() {
+  local program package
+  for package in postgresql nats-server; do
+    program=${package%ql}
+    ! "$binaries/luthier" up --locate "$program" >/dev/null 2>&1 || continue
+    say "Installing $package into $tools/servers"
+    install_from_conda "$program" "$package" || unpack_from_apt "$program" "$package" ||
+      fail "cannot install $package from conda-forge or with apt; install it with your system's package manager"
+  done
+}

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from huggingface_hub import snapshot_download
 from transformers.utils import logging
 
 import driver
+import reference
+from fake_hub import Hub
 from random_models import conversations, make_model
 
 logging.disable_progress_bar()
@@ -68,6 +71,11 @@ def project(tmp_path, tiny):
 
 
 @pytest.fixture(scope="session")
+def new_project(tmp_path_factory, tiny):
+    return lambda: Project(tmp_path_factory.mktemp("project"), tiny("llama"))
+
+
+@pytest.fixture(scope="session")
 def pretrained():
     return lambda name: Path(
         snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
@@ -79,3 +87,13 @@ def real_data():
     if "LUTHIER_TEST_DATA" not in os.environ:
         pytest.skip("scripts/test was given no data folder")
     return Path(os.environ["LUTHIER_TEST_DATA"])
+
+
+@pytest.fixture
+def hub(tmp_path, tiny):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "published", ignore=shutil.ignore_patterns("*.safetensors"))
+    reference.load(tiny("llama")).save_pretrained(folder, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    hub = Hub(folder, tmp_path / "home")
+    yield hub
+    hub.stop()

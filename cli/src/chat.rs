@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use luthier_protocol::{Answer, BadInput, Event, Failure, Finish, LoadRequest, Request, RunFolder, Sampling};
+use luthier_protocol::{Answer, BadInput, Event, Failure, Fault, Finish, LoadRequest, Request, RunFolder, Sampling};
 use luthier_recipe::{DeviceChoice, Precision, Resources};
 use luthier_tables::{Message, Role};
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
@@ -68,7 +68,7 @@ pub fn run(arguments: Arguments, json: bool) -> Result<ExitCode> {
     engine.send(&Request::Load(LoadRequest {
         model: models::find(&model).bad_input()?,
         precision,
-        resources: Resources { device, threads: None },
+        resources: Resources { device, ..Resources::default() },
     }));
     let temperature = temperature.unwrap_or(if top_k.is_some() || top_p.is_some() { 1.0 } else { 0.0 });
     let sampling = Sampling {
@@ -120,7 +120,9 @@ impl Chat {
                 "/exit" | "/quit" => return Ok(()),
                 "/help" => log(HELP),
                 _ => match self.answer(line) {
-                    Err(error) if is_person && Failure::from(&error).bad_input => log(&format!("error: {error:#}")),
+                    Err(error) if is_person && Failure::from(&error).fault == Fault::Input => {
+                        log(&format!("error: {error:#}"))
+                    }
                     result => drop(result?),
                 },
             }

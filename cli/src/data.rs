@@ -13,7 +13,11 @@ use luthier_protocol::BadInput;
 use luthier_tables::Row;
 use serde_json::json;
 
-use crate::{models, progress::log, train::RecipeArguments};
+use crate::{
+    models,
+    progress::{log, printable},
+    train::RecipeArguments,
+};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -90,14 +94,14 @@ fn print_example(example: &Example, split: &str, format: &ChatFormat, json: bool
             continue;
         }
         writeln!(out, "--- {split}, line {line}, {} tokens", sequence.ids.len())?;
-        let mut ids = &sequence.ids[..];
-        for run in sequence.learned.chunk_by(|a, b| a == b) {
-            let text = format.decode(ids.split_off(..run.len()).unwrap_or_default())?;
-            // The data's control characters must not reach the terminal as commands.
-            let text = text.replace(|c: char| c.is_control() && !c.is_whitespace(), "\u{fffd}");
-            if run[0] { write!(out, "⟦{text}⟧") } else { write!(out, "{text}") }?;
-        }
-        writeln!(out)?;
+        writeln!(out, "{}", bracketed(format.spans(sequence)?))?;
     }
     Ok(())
+}
+
+/// What is learned goes in ⟦brackets⟧.
+pub fn bracketed(spans: impl IntoIterator<Item = (String, bool)>) -> String {
+    printable(
+        &spans.into_iter().map(|(text, learned)| if learned { format!("⟦{text}⟧") } else { text }).collect::<String>(),
+    )
 }

@@ -6,18 +6,21 @@ mod engine;
 mod export;
 mod models;
 mod progress;
+mod remote;
+mod serve;
 mod train;
+mod up;
 
 use std::{io::ErrorKind, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use luthier_protocol::Failure;
+use luthier_protocol::{Failure, Fault};
 
 /// The status of a process that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
 const BAD_INPUT: u8 = 2;
 
-/// Train, chat with and export language models.
+/// Train, chat with and export language models, here or on a server (LUTHIER_URL and LUTHIER_API_KEY).
 #[derive(Parser)]
 #[command(name = "luthier", version)]
 struct Cli {
@@ -39,6 +42,15 @@ enum Command {
     /// Look at data as Luthier reads it
     #[command(subcommand)]
     Data(data::Command),
+    /// Run the whole platform on this machine
+    Up(up::Arguments),
+    #[command(flatten)]
+    Remote(remote::Command),
+    /// Run one service
+    #[command(subcommand)]
+    Serve(serve::Service),
+    /// Print the API's OpenAPI document
+    Openapi,
 }
 
 fn main() -> ExitCode {
@@ -48,14 +60,22 @@ fn main() -> ExitCode {
         Command::Chat(arguments) => chat::run(arguments, json),
         Command::Export(arguments) => export::run(&arguments, json).map(|()| ExitCode::SUCCESS),
         Command::Data(command) => data::run(command, json).map(|()| ExitCode::SUCCESS),
+        Command::Up(arguments) => block_on(up::run(arguments, json)).map(|()| ExitCode::SUCCESS),
+        Command::Remote(command) => block_on(remote::run(command, json)),
+        Command::Serve(service) => serve::run(service).map(|()| ExitCode::SUCCESS),
+        Command::Openapi => serve::print_document().map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {
         // The reader of standard output has seen enough, as with `| head`.
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        let Failure { message, bad_input } = Failure::from(&error);
+        let Failure { message, fault } = Failure::from(&error);
         progress::log(&format!("error: {message}"));
-        if bad_input { BAD_INPUT.into() } else { ExitCode::FAILURE }
+        if fault == Fault::Input { BAD_INPUT.into() } else { ExitCode::FAILURE }
     })
+}
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }

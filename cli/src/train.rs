@@ -9,14 +9,14 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 use indicatif::HumanCount;
-use luthier_protocol::{BadInput, Event, Request, RunFolder, Status, Summary, TrainRequest};
-use luthier_recipe::{Recipe, split_revision};
+use luthier_protocol::{BadInput, Event, Request, RunFolder, Status, Summary, TrainRequest, describe_scores};
+use luthier_recipe::Recipe;
 
 use crate::{
     INTERRUPTED,
     engine::Engine,
     models,
-    progress::{TrainingDisplay, describe_scores},
+    progress::{TrainingDisplay, log},
 };
 
 #[derive(Args)]
@@ -32,6 +32,10 @@ impl RecipeArguments {
     pub fn load(&self) -> Result<Recipe> {
         luthier_recipe::load(&self.recipe, &self.set).bad_input()
     }
+
+    pub fn load_document(&self) -> Result<serde_json::Value> {
+        luthier_recipe::load_document(&self.recipe, &self.set).bad_input()
+    }
 }
 
 #[derive(Args)]
@@ -46,15 +50,18 @@ pub struct Arguments {
 pub fn run(Arguments { recipe, output }: Arguments, json: bool) -> Result<ExitCode> {
     let mut recipe = recipe.load()?;
     let mut engine = Engine::start()?;
-    // A run stays on the commit that it began with, wherever the Hub's main branch has gone since.
-    if let Some(saved) = RunFolder::new(&output).recipe().bad_input()?
-        && split_revision(&saved.model).0 == recipe.model
-    {
-        recipe.model = saved.model;
+    RunFolder::new(&output).keep_revision(&mut recipe).bad_input()?;
+    if recipe.resources.worker.is_some() {
+        log("warning: resources.worker is for `luthier submit`; training on this machine");
     }
     let base = models::find_base(&recipe.model).bad_input()?;
     recipe.model = base.pinned;
-    engine.send(&Request::Train(Box::new(TrainRequest { recipe, base: base.folder, output: output.clone() })));
+    engine.send(&Request::Train(Box::new(TrainRequest {
+        recipe,
+        base: base.folder,
+        output: output.clone(),
+        supervision: None,
+    })));
 
     let mut display = TrainingDisplay::default();
     let summary = loop {
@@ -74,6 +81,11 @@ fn describe(summary: &Summary, output: &Path) -> String {
     if summary.status != Status::Succeeded {
         return format!("Paused after step {steps}, and saved in {output}. The same command resumes.");
     }
+    format!("{}\nTry it: luthier chat {output}", describe_success(summary))
+}
+
+pub fn describe_success(summary: &Summary) -> String {
+    let steps = summary.steps;
     let speed = summary.tokens_per_second.map(|speed| format!(", {speed:.0} a second")).unwrap_or_default();
     let lines = [
         Some(format!("Trained {steps} steps in {:.1} seconds", summary.seconds)),
@@ -85,7 +97,6 @@ fn describe(summary: &Summary, output: &Path) -> String {
         summary.validation.as_ref().map(|scores| format!("  validation   {}", describe_scores(scores))),
         summary.kept_step.filter(|&kept| kept != steps).map(|kept| format!("  kept         step {kept}, the best")),
         Some(format!("  peak memory  {} MiB", summary.peak_rss_mib)),
-        Some(format!("Try it: luthier chat {output}")),
     ];
     lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

@@ -110,6 +110,11 @@ impl Layout {
         }
         Ok(self.linears().filter(|linear| targets.iter().any(|target| matches(linear, target))).collect())
     }
+
+    pub fn lora_parameters(&self, targets: &[String], rank: usize) -> Result<u64> {
+        let matrices = self.targeted(targets)?.into_iter().flat_map(|linear| linear.lora_tensors(rank));
+        Ok(matrices.map(|matrix| matrix.elements() as u64).sum())
+    }
 }
 
 impl BlockLayout {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 pub use config::{Activation, DecoderConfig, Family};
 pub use layout::{BlockLayout, Layout, LinearLayout, NormLayout, Projections, TensorLayout};
-pub use memory::{Footprint, Workload};
+pub use memory::{Footprint, Workload, most_logits};
 pub use rope::Rope;
 
 /// Reads one of the JSON files of a model or run folder.

@@ -2,6 +2,18 @@
 
 use crate::{DecoderConfig, Layout};
 
+/// Up to eight CPU threads gain little from a pass with more activations than this, within these counts of tokens.
+const CPU_ACTIVATION_BYTES: u64 = 768 << 20;
+const CPU_TOKENS: [u64; 2] = [512, 4096];
+const GPU_TOKENS: u64 = 32768;
+/// With its gradient and temporaries.
+const BYTES_PER_LOGIT: u64 = 10;
+
+/// The most logits that the loss holds at once.
+pub fn most_logits(on_gpu: bool) -> usize {
+    if on_gpu { 1 << 27 } else { 3 << 23 }
+}
+
 /// The parts of a recipe that decide the footprint.
 pub struct Workload {
     /// Bytes a value in arithmetic: 2 for bf16, 4 for fp32.
@@ -12,17 +24,21 @@ pub struct Workload {
     pub recompute: bool,
     /// Unfused ops keep their intermediate results for the backward pass.
     pub fused: bool,
+    pub on_gpu: bool,
 }
 
 pub struct Footprint {
     pub parameters: u64,
     pub trained_parameters: u64,
-    /// Weights, gradients and optimiser state.
+    /// Weights, gradients, optimiser state and logits: needed whatever the size of a pass.
     pub fixed_bytes: u64,
     /// Activations, for each token of a pass.
     pub token_bytes: u64,
     /// Keys and values, with room to grow, for each token of a generated sequence.
     pub cache_token_bytes: u64,
+    /// A larger pass would be no faster; on a CPU, for each eight threads.
+    worthwhile_tokens: u64,
+    on_gpu: bool,
 }
 
 impl Footprint {
@@ -46,13 +62,29 @@ impl Footprint {
         let kept_bytes = layers * if work.recompute { residual_bytes } else { block_bytes };
         let trained_parameters = work.adapter_parameters.unwrap_or(parameters);
         let cache_token_bytes = 3 * layers * keys as u64 * work.value_bytes;
+        // Recomputation is asked for to save memory, not to spend it on larger passes.
+        let cpu_tokens = (CPU_ACTIVATION_BYTES / ((layers + 2) * block_bytes)).clamp(CPU_TOKENS[0], CPU_TOKENS[1]);
         Self {
             parameters,
             trained_parameters,
-            fixed_bytes,
+            fixed_bytes: fixed_bytes + most_logits(work.on_gpu) as u64 * BYTES_PER_LOGIT,
             token_bytes: kept_bytes + 2 * block_bytes,
             cache_token_bytes,
+            worthwhile_tokens: if work.on_gpu { GPU_TOKENS } else { cpu_tokens },
+            on_gpu: work.on_gpu,
         }
+    }
+
+    /// The most tokens in a pass, on a device with this much memory.
+    pub fn pass_tokens(&self, memory: u64, threads: usize) -> usize {
+        let worthwhile = self.worthwhile_tokens * if self.on_gpu { 1 } else { threads.div_ceil(8) as u64 };
+        let fitting = (memory / 4 * 3).saturating_sub(self.fixed_bytes) / self.token_bytes;
+        worthwhile.min(fitting).max(1) as usize
+    }
+
+    /// With passes of up to `pass_tokens` and `pass_rows`. The longest row has a pass to itself if need be.
+    pub fn peak_bytes(&self, pass_tokens: usize, pass_rows: usize, longest_row: usize) -> u64 {
+        self.fixed_bytes + pass_tokens.min(longest_row * pass_rows).max(longest_row) as u64 * self.token_bytes
     }
 
     /// Weights and two moments, in fp32.

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    env, fs,
+    env, fs, io,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -37,26 +37,45 @@ pub struct Download {
     pub total_bytes: u64,
 }
 
+/// Where a server keeps models, and the only token that it may use for them.
+pub struct Access {
+    pub cache: PathBuf,
+    pub token: Option<String>,
+    /// Without them, the model's config and tokenizer alone are fetched.
+    pub weights: bool,
+}
+
+/// The folder within a cache that holds every revision of a model.
+pub fn cache_entry(id: &str) -> String {
+    format!("models--{}", id.replace('/', "--"))
+}
+
 /// The snapshot's folder and its commit.
 pub fn fetch(
     id: &str,
     revision: &str,
+    access: Option<Access>,
     on_download: impl Fn(Download) + Send + Sync + 'static,
 ) -> Result<(PathBuf, String)> {
-    ensure!(revision.split('/').all(|part| !part.is_empty() && part != ".."), "`{revision}` is not a revision");
-    let cache = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
+    let root = access.as_ref().map_or_else(hf_hub::resolve_cache_dir, |access| access.cache.clone());
+    let (cache, weights) = (root.join(cache_entry(id)), access.as_ref().is_none_or(|access| access.weights));
     let reference = cache.join("refs").join(revision);
     let snapshot = |commit: &str| (cache.join("snapshots").join(commit), commit.to_owned());
     let known_commit =
         if is_commit(revision) { Some(revision.to_owned()) } else { fs::read_to_string(&reference).ok() };
-    let cached = known_commit.map(|commit| snapshot(commit.trim())).filter(|(folder, _)| is_whole(folder));
+    let cached = known_commit.map(|commit| snapshot(commit.trim())).filter(|(folder, _)| is_whole(folder, weights));
     if is_offline() || (is_commit(revision) && cached.is_some()) {
         return cached.with_context(|| format!("the model `{id}` is not in the cache, and HF_HUB_OFFLINE is set"));
     }
 
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
-        let client = HFClient::new()?;
+        let mut client = HFClient::builder().cache_dir(&root);
+        if let Some(Access { token, .. }) = access {
+            // Given none, the client would use the machine's own. One that fits in no header is never sent.
+            client = client.token(token.unwrap_or("\n".into()));
+        }
+        let client = client.build()?;
         let (owner, name) = hf_hub::split_id(id);
         let repository = client.model(owner, name);
         let patience = if cached.is_some() { PATIENCE_WITH_CACHE } else { PATIENCE };
@@ -64,12 +83,12 @@ pub fn fetch(
             (Ok(Ok(info)), _) => info,
             (_, Some(cached)) => return Ok(cached),
             (Ok(Err(error)), None) => return Err(explain(error)),
-            (Err(_), None) => bail!("the Hub did not answer within {} seconds", PATIENCE.as_secs()),
+            (Err(_), None) => bail!(timed_out(format!("the Hub did not answer within {PATIENCE:?}"))),
         };
         let (folder, commit) = snapshot(&info.sha.filter(|sha| is_commit(sha)).context("the Hub named no commit")?);
         let listed: BTreeSet<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
         let source = Source { repository, commit: &commit, on_download: Arc::new(on_download) };
-        source.download_model(&folder, &listed).await?;
+        source.download_model(&folder, &listed, weights).await?;
         if !is_commit(revision) && fs::read_to_string(&reference).ok().as_ref() != Some(&commit) {
             fs::create_dir_all(reference.parent().unwrap_or(&cache)).and_then(|()| fs::write(&reference, &commit))?;
         }
@@ -89,7 +108,7 @@ struct Source<'a> {
 impl Source<'_> {
     /// The config comes first, so that an unsupported model is refused before its weights arrive. The weights come
     /// last, so that a snapshot that has them is whole.
-    async fn download_model(&self, folder: &Path, listed: &BTreeSet<String>) -> Result<()> {
+    async fn download_model(&self, folder: &Path, listed: &BTreeSet<String>, with_weights: bool) -> Result<()> {
         ensure!(listed.contains(CONFIG), "it has no {CONFIG}, so it is not a Transformers model");
         self.download(CONFIG).await?;
         DecoderConfig::parse(&read_json(&folder.join(CONFIG))?)?;
@@ -98,10 +117,13 @@ impl Source<'_> {
             listed.contains(WEIGHTS) || listed.contains(INDEX),
             "it has no safetensors weights, and other formats are not read"
         );
-        let weights = if listed.contains(WEIGHTS) { WEIGHTS } else { INDEX };
-        for file in SETTINGS.into_iter().chain([TOKENIZER, weights]).filter(|file| listed.contains(*file)) {
+        for file in SETTINGS.into_iter().chain([TOKENIZER]).filter(|file| listed.contains(*file)) {
             self.download(file).await?;
         }
+        if !with_weights {
+            return Ok(());
+        }
+        self.download(if listed.contains(WEIGHTS) { WEIGHTS } else { INDEX }).await?;
         for shard in shards(folder)? {
             self.download(&shard).await?;
         }
@@ -126,7 +148,9 @@ impl Source<'_> {
             let events = watch.events.load(Relaxed);
             match timeout(STALL, &mut download).await {
                 Ok(result) => return result.map(drop).map_err(explain).with_context(|| format!("downloading {file}")),
-                Err(_) => ensure!(watch.events.load(Relaxed) > events, "the download of {file} stalled"),
+                Err(_) => {
+                    ensure!(watch.events.load(Relaxed) > events, timed_out(format!("the download of {file} stalled")))
+                }
             }
         }
     }
@@ -169,9 +193,10 @@ fn shards(folder: &Path) -> Result<BTreeSet<String>> {
         .collect()
 }
 
-fn is_whole(folder: &Path) -> bool {
+fn is_whole(folder: &Path, with_weights: bool) -> bool {
     let has = |file: &str| folder.join(file).exists();
-    has(CONFIG) && has(TOKENIZER) && shards(folder).is_ok_and(|shards| shards.iter().all(|shard| has(shard)))
+    let has_weights = || shards(folder).is_ok_and(|shards| shards.iter().all(|shard| has(shard)));
+    has(CONFIG) && has(TOKENIZER) && (!with_weights || has_weights())
 }
 
 fn is_commit(revision: &str) -> bool {
@@ -184,12 +209,24 @@ fn is_offline() -> bool {
     is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE")
 }
 
+fn timed_out(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, message)
+}
+
+/// Whether a later try may succeed.
+pub fn is_transient(error: &anyhow::Error) -> bool {
+    match error.downcast_ref::<HFError>() {
+        Some(HFError::RevisionNotFound { .. } | HFError::EntryNotFound { .. } | HFError::InvalidParameter(_)) => false,
+        other => other.is_some() || error.is::<io::Error>(),
+    }
+}
+
 fn explain(error: HFError) -> anyhow::Error {
     match error {
         // The Hub answers alike for a model that is absent and one that is private.
         HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
             anyhow!(
-                "there is no such folder, and the Hub does not offer it; check the name and revision, or set HF_TOKEN if it is private or gated ({error})"
+                "there is no such folder, and the Hub does not offer it; check the name and revision, or, if it is private or gated, give a token (HF_TOKEN; on the platform, a secret) ({error})"
             )
         }
         other => other.into(),

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use luthier_recipe::{Recipe, Validation};
-use luthier_tables::{Conversation, Conversations, Role, Skipped};
+use luthier_tables::{Conversation, Conversations, Role, Skipped, Table};
 use rayon::prelude::*;
 
 use crate::{ChatFormat, FormatOptions, Labelled, format::is_reasoned};
@@ -42,11 +42,25 @@ pub struct Report(pub Vec<String>);
 impl Dataset {
     /// `now` is the date that templates print, in seconds since 1970.
     pub fn read(recipe: &Recipe, base: &Path, now: Option<i64>) -> Result<Self> {
+        Self::read_with(recipe, base, now, |path, limit| {
+            luthier_tables::read(path, recipe.data.encoding.as_deref(), limit)
+        })
+    }
+
+    /// `read` gives the first so many rows of a file that the recipe names: the training file, then any other.
+    pub fn read_with(
+        recipe: &Recipe,
+        base: &Path,
+        now: Option<i64>,
+        mut read: impl FnMut(&Path, Option<usize>) -> Result<Table>,
+    ) -> Result<Self> {
         let data = &recipe.data;
-        let mut train = Part::read("training", &data.train, recipe, data.limit)?;
+        let mut train = Part::new("training", &data.train, read(&data.train, data.limit)?, recipe)?;
         let validation = match data.validation.get() {
             None => None,
-            Some(Validation::File(path)) => Some(Part::read("validation", path, recipe, data.validation_limit)?),
+            Some(Validation::File(path)) => {
+                Some(Part::new("validation", path, read(path, data.validation_limit)?, recipe)?)
+            }
             Some(Validation::Share(share)) => {
                 let mut held_out = train.split_off(*share, recipe.training.seed)?;
                 held_out.conversations.truncate(data.validation_limit.unwrap_or(usize::MAX));
@@ -60,8 +74,7 @@ impl Dataset {
 }
 
 impl Part {
-    fn read(name: &'static str, path: &Path, recipe: &Recipe, limit: Option<usize>) -> Result<Self> {
-        let table = luthier_tables::read(path, recipe.data.encoding.as_deref(), limit)?;
+    fn new(name: &'static str, path: &Path, table: Table, recipe: &Recipe) -> Result<Self> {
         let Conversations { kept, skipped, note } = luthier_tables::conversations(&table.rows, &recipe.data.columns)
             .with_context(|| format!("cannot train on {}", path.display()))?;
         let guess = table.guessed_encoding.map(|name| format!("read as {name}; if that is wrong, set data.encoding"));

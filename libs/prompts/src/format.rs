@@ -135,6 +135,13 @@ impl ChatFormat {
         self.tokenizer.decode(ids, false).map_err(|error| anyhow!(error))
     }
 
+    /// A sequence's text in runs, each with whether it is learned.
+    pub fn spans(&self, sequence: &crate::Sequence) -> Result<Vec<(String, bool)>> {
+        let mut ids = &sequence.ids[..];
+        let span = |run: &[bool]| Ok((self.decode(ids.split_off(..run.len()).unwrap_or_default())?, run[0]));
+        sequence.learned.chunk_by(|a, b| a == b).map(span).collect()
+    }
+
     pub fn end_token(&self) -> &str {
         &self.frame.end_token
     }

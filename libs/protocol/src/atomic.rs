@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use walkdir::WalkDir;
 
 const PARTIAL_SUFFIX: &str = ".partial";
 
@@ -22,8 +23,7 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     publish(path, |aside| {
         fs::create_dir_all(aside)?;
-        fill(aside)?;
-        fs::read_dir(aside)?.try_for_each(|file| Ok(File::open(file?.path())?.sync_all()?))
+        fill(aside)
     })
 }
 
@@ -48,16 +48,45 @@ pub fn discard_partials(folder: &Path) {
 }
 
 fn publish(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let path = std::path::absolute(path)?;
-    let aside = aside(&path);
-    discard(&aside);
-    let attempt = || {
-        write(&aside)?;
-        File::open(&aside)?.sync_all()?;
-        fs::rename(&aside, &path)?;
-        anyhow::Ok(File::open(path.parent().unwrap_or(&path))?.sync_all()?)
-    };
-    attempt().inspect_err(|_| discard(&aside)).with_context(|| format!("cannot write {}", path.display()))
+    let aside = Aside::begin(path)?;
+    write(aside.path()).with_context(|| format!("cannot write {}", path.display()))?;
+    aside.publish()
+}
+
+/// Where a file or folder is written before it takes its name. Dropped, it is removed.
+pub struct Aside {
+    path: PathBuf,
+    target: PathBuf,
+}
+
+impl Aside {
+    pub fn begin(target: &Path) -> Result<Self> {
+        let target = std::path::absolute(target)?;
+        let path = aside(&target);
+        discard(&path);
+        Ok(Self { path, target })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn publish(self) -> Result<()> {
+        let attempt = || {
+            for entry in WalkDir::new(&self.path).contents_first(true) {
+                File::open(entry?.path())?.sync_all()?;
+            }
+            fs::rename(&self.path, &self.target)?;
+            anyhow::Ok(File::open(self.target.parent().unwrap_or(&self.target))?.sync_all()?)
+        };
+        attempt().with_context(|| format!("cannot write {}", self.target.display()))
+    }
+}
+
+impl Drop for Aside {
+    fn drop(&mut self) {
+        discard(&self.path);
+    }
 }
 
 fn aside(path: &Path) -> PathBuf {

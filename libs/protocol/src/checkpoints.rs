@@ -86,6 +86,20 @@ impl Checkpoint {
 pub struct Checkpoints(pub(crate) PathBuf);
 
 impl Checkpoints {
+    fn name(step: usize) -> String {
+        format!("step-{step:06}")
+    }
+
+    /// A checkpoint's file, as a path within the run folder.
+    pub fn path_of(step: usize, file: &str) -> String {
+        format!("checkpoints/{}/{file}", Self::name(step))
+    }
+
+    /// The step of the checkpoint that a path within the run folder belongs to.
+    pub fn step_of(path: &str) -> Option<usize> {
+        path.strip_prefix("checkpoints/step-")?.split_once('/')?.0.parse().ok()
+    }
+
     /// The saved steps, oldest first.
     pub fn steps(&self) -> Vec<usize> {
         let names = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.file_name());
@@ -97,7 +111,7 @@ impl Checkpoints {
     }
 
     pub fn folder(&self, step: usize) -> PathBuf {
-        self.0.join(format!("step-{step:06}"))
+        self.0.join(Self::name(step))
     }
 
     /// `write_tensors` puts [`Checkpoint::WEIGHTS`] and [`Checkpoint::OPTIMIZER`] in the folder that it is given.

@@ -3,10 +3,13 @@
 pub mod atomic;
 mod checkpoints;
 mod failure;
+pub mod launch;
 mod messages;
 mod run_folder;
+mod wording;
 
 pub use checkpoints::{Checkpoint, Checkpoints, Environment, Evaluated, Progress};
-pub use failure::{BadInput, Failure};
+pub use failure::{BadInput, Failure, Fault};
 pub use messages::*;
 pub use run_folder::{Manifest, Prediction, RunFolder, Scores, Status, Summary};
+pub use wording::{describe_evaluation, describe_scores};

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Context, Result, bail};
 use luthier_recipe::{Precision, Recipe, Resources};
 use luthier_tables::Message;
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,8 @@ pub enum Request {
     Logits { sequences: Vec<Vec<u32>>, cached: bool, output: PathBuf },
     /// Saves and ends the training, or cuts the current answer short.
     Stop,
+    /// Answers a `Checkpoint` event under [`Supervision`].
+    Proceed,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +37,14 @@ pub struct TrainRequest {
     /// The folder that holds `recipe.model`.
     pub base: PathBuf,
     pub output: PathBuf,
+    pub supervision: Option<Supervision>,
+}
+
+/// A supervised engine sends `Working` events, and leaves its folder still after a `Checkpoint` until told to proceed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Supervision {
+    /// An existing file, locked for as long as the engine uses its device.
+    pub device_lock: PathBuf,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -110,6 +121,8 @@ pub enum Event {
     Checkpoint {
         step: usize,
     },
+    /// A sign of life during a long step, evaluation or wait.
+    Working,
     Finished(Summary),
     Loaded {
         device: String,
@@ -121,6 +134,18 @@ pub enum Event {
     Answered(Answer),
     Written,
     Failed(Failure),
+}
+
+impl Event {
+    pub fn parse(line: &str) -> Result<Self> {
+        let event = serde_json::from_str(line);
+        match event.context("cannot read the engine's reply; are `luthier` and `luthier-engine` from one build?")? {
+            Self::Ready { protocol } if protocol != PROTOCOL_VERSION => {
+                bail!("luthier-engine speaks protocol {protocol}, but `luthier` speaks {PROTOCOL_VERSION}")
+            }
+            event => Ok(event),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,15 +10,14 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use luthier_arch::read_optional_json;
-use luthier_recipe::Recipe;
+use luthier_recipe::{Recipe, split_revision};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::{Checkpoints, atomic};
 
 /// The version of the run folder's layout and files.
 const FORMAT: u32 = 1;
-const RECIPE_FILE: &str = "recipe.yaml";
-const MANIFEST_FILE: &str = "run.json";
 
 /// `loss`, and one key a metric.
 pub type Scores = BTreeMap<String, f64>;
@@ -41,8 +40,9 @@ impl Manifest {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = RunStatus)]
 pub enum Status {
     Succeeded,
     /// Stopped on request, after saving.
@@ -50,7 +50,7 @@ pub enum Status {
     Failed,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Summary {
     pub status: Status,
     pub steps: usize,
@@ -60,19 +60,21 @@ pub struct Summary {
     pub peak_rss_mib: u64,
     pub first_loss: Option<f64>,
     pub train_loss: Option<f64>,
+    #[schema(value_type = Option<BTreeMap<String, f64>>)]
     pub validation: Option<Scores>,
     /// The step whose weights are in `model/`.
     pub kept_step: Option<usize>,
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Prediction {
     /// The conversation before its last answer, as the model sees it.
     pub input: String,
     pub target: String,
     pub prediction: Option<String>,
     #[serde(flatten)]
+    #[schema(value_type = BTreeMap<String, f64>)]
     pub scores: Scores,
 }
 
@@ -80,6 +82,14 @@ pub struct Prediction {
 pub struct RunFolder(PathBuf);
 
 impl RunFolder {
+    pub const MANIFEST: &str = "run.json";
+    pub const RECIPE: &str = "recipe.yaml";
+    pub const EVENTS: &str = "events.jsonl";
+    pub const PREDICTIONS: &str = "predictions.jsonl";
+    pub const SUMMARY: &str = "summary.json";
+    /// Where present, the trained weights start from these: another run's [`crate::Checkpoint::WEIGHTS`].
+    pub const INITIAL_WEIGHTS: &str = "initial.safetensors";
+
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
     }
@@ -89,7 +99,7 @@ impl RunFolder {
     }
 
     pub fn is_run(&self) -> bool {
-        self.0.join(MANIFEST_FILE).exists()
+        self.0.join(Self::MANIFEST).exists()
     }
 
     pub fn model(&self) -> PathBuf {
@@ -97,7 +107,7 @@ impl RunFolder {
     }
 
     pub fn events(&self) -> PathBuf {
-        self.0.join("events.jsonl")
+        self.0.join(Self::EVENTS)
     }
 
     pub fn checkpoints(&self) -> Checkpoints {
@@ -105,7 +115,9 @@ impl RunFolder {
     }
 
     pub fn manifest(&self) -> Result<Option<Manifest>> {
-        let Some(json) = read_optional_json::<serde_json::Value>(&self.0.join(MANIFEST_FILE))? else { return Ok(None) };
+        let Some(json) = read_optional_json::<serde_json::Value>(&self.0.join(Self::MANIFEST))? else {
+            return Ok(None);
+        };
         ensure!(
             json["format"] == FORMAT,
             "{} has run format {}; this Luthier reads {FORMAT}",
@@ -114,14 +126,22 @@ impl RunFolder {
         );
         Ok(Some(
             serde_json::from_value(json)
-                .with_context(|| format!("cannot read {}/{MANIFEST_FILE}", self.0.display()))?,
+                .with_context(|| format!("cannot read {}/{}", self.0.display(), Self::MANIFEST))?,
         ))
     }
 
     /// Absent until the run has begun.
     pub fn recipe(&self) -> Result<Option<Recipe>> {
-        let path = self.0.join(RECIPE_FILE);
+        let path = self.0.join(Self::RECIPE);
         (self.manifest()?.is_some() && path.exists()).then(|| luthier_recipe::load(&path, &[])).transpose()
+    }
+
+    /// A run stays on the commit that it began with, wherever the Hub's main branch has gone since.
+    pub fn keep_revision(&self, recipe: &mut Recipe) -> Result<()> {
+        if let Some(saved) = self.recipe()?.filter(|saved| split_revision(&saved.model).0 == recipe.model) {
+            recipe.model = saved.model;
+        }
+        Ok(())
     }
 
     pub fn summary(&self) -> Result<Option<Summary>> {
@@ -140,7 +160,9 @@ impl RunFolder {
                 // Some network file systems cannot lock a folder, and must still be usable.
                 Ok(()) | Err(fs::TryLockError::Error(_)) => {
                     let mut paths = fs::read_dir(&self.0)?.flatten().map(|entry| entry.path());
-                    let is_empty = paths.all(|path| atomic::is_partial(&path) || path.ends_with("lost+found"));
+                    let is_expected =
+                        |path: &Path| ["lost+found", Self::INITIAL_WEIGHTS].iter().any(|name| path.ends_with(name));
+                    let is_empty = paths.all(|path| atomic::is_partial(&path) || is_expected(&path));
                     ensure!(
                         is_empty || self.is_run(),
                         "{path} holds other files and is not a run; choose another --output"
@@ -155,7 +177,7 @@ impl RunFolder {
 
     /// Marks the run as under way: it has its manifest and recipe, and no summary.
     pub fn begin(&self, manifest: &Manifest, recipe: &Recipe) -> Result<()> {
-        atomic::write_json(&self.0.join(MANIFEST_FILE), manifest)?;
+        atomic::write_json(&self.0.join(Self::MANIFEST), manifest)?;
         self.write_recipe(recipe)?;
         if self.summary_path().exists() {
             fs::remove_file(self.summary_path())?;
@@ -164,12 +186,12 @@ impl RunFolder {
     }
 
     pub fn write_recipe(&self, recipe: &Recipe) -> Result<()> {
-        atomic::write_file(&self.0.join(RECIPE_FILE), luthier_recipe::to_yaml(recipe)?.as_bytes())
+        atomic::write_file(&self.0.join(Self::RECIPE), luthier_recipe::to_yaml(recipe)?.as_bytes())
     }
 
     pub fn write_predictions(&self, predictions: &[Prediction]) -> Result<()> {
         let lines = predictions.iter().map(|prediction| Ok(serde_json::to_string(prediction)? + "\n"));
-        atomic::write_file(&self.0.join("predictions.jsonl"), lines.collect::<Result<String>>()?.as_bytes())
+        atomic::write_file(&self.0.join(Self::PREDICTIONS), lines.collect::<Result<String>>()?.as_bytes())
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {
@@ -177,6 +199,6 @@ impl RunFolder {
     }
 
     fn summary_path(&self) -> PathBuf {
-        self.0.join("summary.json")
+        self.0.join(Self::SUMMARY)
     }
 }

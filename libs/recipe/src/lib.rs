@@ -7,6 +7,6 @@ mod schema;
 mod settings;
 
 pub use changes::forbidden_changes;
-pub use load::{load, to_yaml};
-pub use schema::reference_table;
+pub use load::{from_value, load, load_document, set, to_yaml};
+pub use schema::{reference_table, schema};
 pub use settings::*;

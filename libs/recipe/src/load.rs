@@ -5,12 +5,17 @@ use std::{fs::File, io::Read, path::Path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
-use crate::{Keep, Recipe, Schedule, schema};
+use crate::{Keep, Recipe, Schedule, is_dataset_id, schema};
 
 const MAX_RECIPE_BYTES: u64 = 1 << 20;
 
 /// `overrides` are `KEY=YAML`. Paths in the file start at its folder, and those in overrides at the current one.
 pub fn load(path: &Path, overrides: &[String]) -> Result<Recipe> {
+    from_value(load_document(path, overrides)?)
+}
+
+/// The checked recipe as it was written, without its defaults.
+pub fn load_document(path: &Path, overrides: &[String]) -> Result<Value> {
     let read = || {
         let file = File::open(path)?;
         ensure!(file.metadata()?.len() <= MAX_RECIPE_BYTES, "a recipe is a YAML or JSON file of at most 1 MiB");
@@ -20,7 +25,7 @@ pub fn load(path: &Path, overrides: &[String]) -> Result<Recipe> {
             set(&mut recipe, assignment).with_context(|| format!("--set {assignment}"))?;
         }
         anchor_paths(&mut recipe, &std::env::current_dir()?);
-        from_value(recipe)
+        from_value(recipe.clone()).map(|_| recipe)
     };
     read().with_context(|| format!("recipe {}", path.display()))
 }
@@ -34,8 +39,10 @@ fn parse_yaml(text: impl Read) -> Result<Value> {
     Ok(serde_saphyr::from_reader_with_options(text, options)?)
 }
 
-fn set(recipe: &mut Value, assignment: &str) -> Result<()> {
+/// Applies `KEY=YAML`.
+pub fn set(recipe: &mut Value, assignment: &str) -> Result<()> {
     let (path, text) = assignment.split_once('=').context("expected KEY=VALUE")?;
+    ensure!(path.split('.').count() <= 8, "no key has that many parts");
     let value = match parse_yaml(text.as_bytes())? {
         // On a command line, ` #` starts no comment.
         Value::String(parsed) if text.trim().starts_with(&parsed) && !parsed.is_empty() => text.trim().into(),
@@ -68,7 +75,7 @@ fn anchor_paths(recipe: &mut Value, folder: &Path) {
         };
         let is_path = match pointer {
             "/model" => !text.is_empty() && (path.is_dir() || text.starts_with(['.', '~'])),
-            _ => text != "none" && !text.contains("://"),
+            _ => text != "none" && !text.contains("://") && !is_dataset_id(text),
         };
         if is_path {
             // A file keeps its own name, since a link's target may lack the extension.
@@ -81,7 +88,8 @@ fn anchor_paths(recipe: &mut Value, folder: &Path) {
     }
 }
 
-pub(crate) fn from_value(value: Value) -> Result<Recipe> {
+/// Checks a recipe that is already parsed. Each problem is a line, which starts with its key where it has one.
+pub fn from_value(value: Value) -> Result<Recipe> {
     let problems = schema::problems(&value);
     ensure!(problems.is_empty(), "{}", problems.join("\n  "));
     let mut recipe: Recipe = serde_path_to_error::deserialize(value).map_err(|error| anyhow!("{error}"))?;

@@ -37,9 +37,9 @@ pub enum Task {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Data {
-    /// A JSON, JSON Lines or CSV file.
+    /// A JSON, JSON Lines or CSV file; on the platform, a dataset's id.
     pub train: PathBuf,
-    /// A share of the training rows to hold out, a file, or `none`.
+    /// A share of the training rows to hold out, a file or dataset, or `none`.
     #[serde(default = "default_validation")]
     pub validation: OrNone<Validation>,
     #[serde(default)]
@@ -273,6 +273,12 @@ pub struct Resources {
     /// CPU threads. When absent, one for each core.
     #[schemars(range(min = 1, max = 1024))]
     pub threads: Option<usize>,
+    /// The least memory that the device must have, in GiB.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub memory_gib: Option<f64>,
+    /// On the platform: a worker's name, one of its labels, or part of its GPU's name, such as `H100`.
+    #[schemars(length(min = 1))]
+    pub worker: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -393,6 +399,15 @@ fn default_validation() -> OrNone<Validation> {
 // recipe saved with a run has them filled in.
 
 impl Data {
+    /// The files or datasets that are named, by key.
+    pub fn sources(&mut self) -> Vec<(&'static str, &mut PathBuf)> {
+        let mut sources = vec![("data.train", &mut self.train)];
+        if let OrNone::Some(Validation::File(file)) = &mut self.validation {
+            sources.push(("data.validation", file));
+        }
+        sources
+    }
+
     pub fn resolve_max_length(&mut self, context: usize) -> anyhow::Result<usize> {
         let max_length = *self.max_length.get_or_insert(context.min(2048));
         anyhow::ensure!(
@@ -410,6 +425,11 @@ impl Lora {
 }
 
 impl Training {
+    /// The most rows in a pass.
+    pub fn pass_rows(&self) -> usize {
+        self.micro_batch_size.get().unwrap_or(usize::MAX).min(self.batch_size)
+    }
+
     pub fn resolve_steps(&mut self, steps_per_epoch: usize) -> usize {
         self.steps.unwrap_or_else(|| *self.epochs.get_or_insert(3) * steps_per_epoch)
     }
@@ -437,4 +457,9 @@ pub fn split_revision(model: &str) -> (&str, Option<&str>) {
         .split_once('@')
         .filter(|_| !model.starts_with('/'))
         .map_or((model, None), |(id, revision)| (id, Some(revision)))
+}
+
+/// Whether a name in `data.train` or `data.validation` is a dataset's id, and so no path.
+pub fn is_dataset_id(name: &str) -> bool {
+    name.strip_prefix("ds_").is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_hexdigit()))
 }

@@ -18,7 +18,8 @@ struct Record {
     cells: StringRecord,
 }
 
-pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
+/// Unless the text `is_whole`, its last record may be cut, and is left out.
+pub fn rows(text: &str, limit: usize, is_whole: bool) -> Result<Vec<Row>> {
     // Reversed, so that the first delimiter wins a tie.
     let candidates = DELIMITERS.iter().rev().map(|&delimiter| (delimiter, find_header(text, delimiter)));
     let (delimiter, (header_index, _)) = candidates.max_by_key(|(_, (_, fit))| *fit).unwrap_or((b',', (0, 0)));
@@ -69,7 +70,8 @@ pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
         Ok(Row { line, cells })
     };
     // Files that were joined end to end repeat their header.
-    records.filter(|record| record.cells != header.cells).take(limit).map(row).collect()
+    let is_row = |record: &Record| record.cells != header.cells && (is_whole || record.end < text.len());
+    records.filter(is_row).take(limit).map(row).collect()
 }
 
 /// The records that are not blank.
@@ -121,7 +123,7 @@ mod tests {
 
     fn cells(text: &str) -> Vec<Vec<String>> {
         let texts = |row: Row| row.cells.values().map(|cell| cell.as_str().unwrap().to_owned()).collect();
-        rows(text, usize::MAX).unwrap().into_iter().map(texts).collect()
+        rows(text, usize::MAX, true).unwrap().into_iter().map(texts).collect()
     }
 
     #[test]
@@ -147,7 +149,7 @@ mod tests {
     fn damage_is_refused_with_its_line() {
         for text in ["a,b\n\n1,2\n\"3,4\n5,6\n", "a,b\n1,\"x\ny\"\n3,4,5\n6,7\n", "a,b\r\n1,2\r\n\r\n\"3\" inch,4\r\n"]
         {
-            let message = rows(text, usize::MAX).unwrap_err().to_string();
+            let message = rows(text, usize::MAX, true).unwrap_err().to_string();
             assert!(message.starts_with("line 4"), "{message}");
         }
     }

@@ -35,6 +35,21 @@ pub fn rows(text: &str, limit: usize) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
+/// The start of a file, without the row that its end cuts. Any other error stays, for [`rows`] to report.
+pub fn whole_rows(text: &str) -> String {
+    let is_list = text.trim_start().starts_with('[');
+    let mut end = if is_list { text.len() - text.trim_start().len() + 1 } else { 0 };
+    loop {
+        let rest = text[end..].trim_start_matches(|c: char| c.is_whitespace() || (is_list && c == ','));
+        let mut values = Deserializer::from_str(rest).into_iter::<&RawValue>();
+        match values.next() {
+            Some(Ok(_)) => end = text.len() - rest.len() + values.byte_offset(),
+            Some(Err(error)) if !error.is_eof() && !rest.starts_with(']') => return text.into(),
+            _ => return format!("{}{}", &text[..end], if is_list { "]" } else { "" }),
+        }
+    }
+}
+
 /// The text round the place of an error.
 fn excerpt<'a>(text: &'a str, error: &serde_json::Error) -> &'a str {
     let line_start: usize = text.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();

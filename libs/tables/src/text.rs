@@ -1,24 +1,21 @@
 //! Bytes to text, and offsets to line numbers.
 
-use std::{fs, path::Path};
+use std::borrow::Cow;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 
-const MAX_FILE_BYTES: u64 = 4 << 30;
 const DETECTION_BYTES: usize = 1 << 20;
 /// With fewer bytes outside ASCII, a guess of any encoding but the commonest is too often wrong.
 const CONVINCING_BYTES: usize = 100;
 
 /// The file's text, and the name of its encoding if that had to be guessed.
-pub fn read(path: &Path, label: Option<&str>) -> Result<(String, Option<&'static str>)> {
-    ensure!(fs::metadata(path)?.len() <= MAX_FILE_BYTES, "a data file may hold at most 4 GiB");
-    let bytes = fs::read(path)?;
+pub fn decode<'a>(bytes: &'a [u8], label: Option<&str>) -> Result<(Cow<'a, str>, Option<&'static str>)> {
     let stated =
         label.map(|label| Encoding::for_label(label.as_bytes()).with_context(|| format!("unknown encoding `{label}`")));
-    let assumed = stated.transpose()?.unwrap_or_else(|| detect(&bytes));
-    let (text, used, damaged) = assumed.decode(&bytes);
+    let assumed = stated.transpose()?.unwrap_or_else(|| detect(bytes));
+    let (text, used, damaged) = assumed.decode(bytes);
     if let Some(offset) = text.find(|c| (damaged && c == char::REPLACEMENT_CHARACTER) || c == '\0') {
         let line = Lines::new(&text).at(offset);
         let fault = if text[offset..].starts_with('\0') {
@@ -28,9 +25,9 @@ pub fn read(path: &Path, label: Option<&str>) -> Result<(String, Option<&'static
         };
         bail!("line {line} {fault}; repair it, or name the file's encoding in data.encoding");
     }
-    let guessed = label.is_none() && used != UTF_8 && Encoding::for_bom(&bytes).is_none();
+    let guessed = label.is_none() && used != UTF_8 && Encoding::for_bom(bytes).is_none();
     if guessed && bytes.iter().filter(|byte| !byte.is_ascii()).nth(CONVINCING_BYTES).is_none() {
-        let western = WINDOWS_1252.decode(&bytes).0;
+        let western = WINDOWS_1252.decode(bytes).0;
         if let Some(((offset, guess), other)) =
             text.char_indices().zip(western.chars()).find(|((_, guess), other)| guess != other)
         {
@@ -40,7 +37,7 @@ pub fn read(path: &Path, label: Option<&str>) -> Result<(String, Option<&'static
             );
         }
     }
-    Ok((text.into_owned(), guessed.then(|| used.name())))
+    Ok((text, guessed.then(|| used.name())))
 }
 
 fn detect(bytes: &[u8]) -> &'static Encoding {

@@ -33,6 +33,7 @@ impl std::fmt::Display for Interrupted {
 }
 
 pub fn train(request: TrainRequest, caller: &Caller) -> Result<Summary> {
+    let _device = request.supervision.as_ref().map(|supervision| caller.submit_to(supervision)).transpose()?;
     let run = RunFolder::new(&request.output);
     let is_new = !run.path().exists();
     let _lock = run.lock().bad_input()?;
@@ -43,6 +44,9 @@ pub fn train(request: TrainRequest, caller: &Caller) -> Result<Summary> {
 fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<Summary> {
     let start = Instant::now();
     let hardware = Hardware::choose(&request.recipe.resources, request.recipe.training.precision).bad_input()?;
+    if let Some(gib) = request.recipe.resources.memory_gib {
+        hardware.ensure_memory((gib * f64::from(1 << 30)) as u64, "that is what resources.memory_gib asks for")?;
+    }
     let (job, format) = Job::prepare(request, &hardware, run)?;
     if let Some(summary) = run.summary()?.filter(|summary| summary.status == Status::Succeeded && run.model().exists())
     {

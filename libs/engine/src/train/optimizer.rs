@@ -5,7 +5,7 @@ use std::{f64::consts::PI, io::Write, path::Path};
 use anyhow::{Context, Result, ensure};
 use luthier_arch::TensorLayout;
 use luthier_models::{Parameter, read_tensor};
-use luthier_protocol::Checkpoint;
+use luthier_protocol::{Checkpoint, Failure};
 use luthier_recipe::{Recipe, Training};
 use luthier_tensors::{
     optimizer::{AdamW, total_norm},
@@ -97,7 +97,7 @@ impl Optimizer {
 
     pub fn save(&self, folder: &Path) -> Result<()> {
         let weights: Vec<_> = self.parameters.iter().map(|parameter| parameter.tensor.shallow_clone()).collect();
-        ensure!(total_norm(&weights).is_finite(), "the weights are no longer finite; lower training.learning_rate");
+        ensure!(total_norm(&weights).is_finite(), Failure::diverged("the weights are no longer finite"));
         for (file, tensors) in [(Checkpoint::WEIGHTS, self.weights()), (Checkpoint::OPTIMIZER, self.state())] {
             let layouts: Vec<_> = tensors.iter().map(|(layout, _)| *layout).collect();
             write_tensors(&folder.join(file), &layouts, FloatType::Fp32, |layout, out| {
@@ -108,12 +108,12 @@ impl Optimizer {
     }
 
     pub fn restore(&self, checkpoint: &Checkpoint) -> Result<()> {
-        self.restore_weights(checkpoint)?;
+        self.restore_weights(&checkpoint.folder.join(Checkpoint::WEIGHTS))?;
         read_all(&checkpoint.folder.join(Checkpoint::OPTIMIZER), &self.state())
     }
 
-    pub fn restore_weights(&self, checkpoint: &Checkpoint) -> Result<()> {
-        read_all(&checkpoint.folder.join(Checkpoint::WEIGHTS), &self.weights())
+    pub fn restore_weights(&self, file: &Path) -> Result<()> {
+        read_all(file, &self.weights())
     }
 
     fn weights(&self) -> Vec<Named<'_>> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use luthier_arch::Footprint;
-use luthier_protocol::{Checkpoint, Event, Prediction, Sampling, Scores, Status, Summary, atomic};
+use luthier_protocol::{Checkpoint, Event, Failure, Prediction, Sampling, Scores, Status, Summary, atomic};
 use luthier_recipe::{Keep, Metric};
 use luthier_weights::FloatType;
 
@@ -41,8 +41,7 @@ impl Trainer<'_> {
         let losses = RowLosses(rows);
         ensure!(
             losses.mean().is_finite(),
-            "the validation loss is not finite at step {}; try a lower training.learning_rate",
-            self.progress.step
+            Failure::diverged(&format!("the validation loss is not finite at step {}", self.progress.step))
         );
         Ok(losses)
     }
@@ -63,7 +62,8 @@ impl Trainer<'_> {
             self.progress.best.filter(|_| job.recipe.training.keep == Keep::Best).map_or(last, |best| best.step);
         if kept_step != last {
             let best = self.run.checkpoints().open(kept_step, &[Checkpoint::WEIGHTS]);
-            self.optimizer.restore_weights(&best.context("cannot use the best checkpoint")?)?;
+            self.optimizer
+                .restore_weights(&best.context("cannot use the best checkpoint")?.folder.join(Checkpoint::WEIGHTS))?;
         }
         self.write_model()?;
 

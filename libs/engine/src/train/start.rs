@@ -5,7 +5,7 @@ use std::{rc::Rc, time::Instant};
 use anyhow::Result;
 use luthier_models::{Decoder, Lora};
 use luthier_prompts::ChatFormat;
-use luthier_protocol::{Environment, Event, Progress, RunFolder};
+use luthier_protocol::{BadInput, Environment, Event, Progress, RunFolder};
 use luthier_tensors::device::is_fused;
 
 use super::{batches::Order, job::Job, journal::Journal, optimizer::Optimizer, trainer::Trainer};
@@ -59,6 +59,9 @@ impl<'a> Trainer<'a> {
             progress = checkpoint.progress;
             // A kill may have come between the save and its pruning.
             run.checkpoints().prune(settings.keep_checkpoints, progress.best.map(|best| best.step))?;
+        } else if let Some(file) = Some(run.path().join(RunFolder::INITIAL_WEIGHTS)).filter(|file| file.exists()) {
+            optimizer.restore_weights(&file).bad_input()?;
+            events.push(Event::Note { message: "starting from an earlier run's weights".into() });
         }
         events.push(Event::Started {
             step: progress.step,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use luthier_models::Training;
-use luthier_protocol::{Environment, Evaluated, Event, Progress, RunFolder};
+use luthier_protocol::{Environment, Evaluated, Event, Failure, Progress, RunFolder};
 use luthier_tensors::random::{hash, hash_name};
 use tch::{Kind, Tensor};
 
@@ -89,7 +89,7 @@ impl<'a> Trainer<'a> {
         let (step, learning_rate) = (done + 1, self.job.schedule.rate(done));
         ensure!(
             loss.is_finite() && gradient_norm.is_finite(),
-            "the loss or its gradient is not finite at step {step} (loss {loss}); try a lower training.learning_rate"
+            Failure::diverged(&format!("the loss or its gradient is not finite at step {step} (loss {loss})"))
         );
         self.optimizer.step(step, learning_rate, gradient_norm);
 
@@ -141,7 +141,8 @@ impl<'a> Trainer<'a> {
         (self.progress.seconds, self.progress.events_bytes) = (self.seconds(), self.journal.sync()?);
         checkpoints.save(&self.progress, &self.environment, |folder| self.optimizer.save(folder))?;
         checkpoints.prune(self.job.recipe.training.keep_checkpoints, self.progress.best.map(|best| best.step))?;
-        self.journal.record(&Event::Checkpoint { step: self.progress.step })
+        self.journal.record(&Event::Checkpoint { step: self.progress.step })?;
+        self.caller.hold_still()
     }
 
     pub(super) fn passes<'s>(&self, sequences: Vec<StoredSequence<'s>>) -> Vec<Vec<StoredSequence<'s>>> {

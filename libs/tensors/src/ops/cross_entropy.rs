@@ -1,6 +1,6 @@
 //! The output head and its loss together, a run of tokens at a time, so that all the logits never exist at once.
 
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use super::{is_fused, linear::product};
 use crate::{
@@ -15,16 +15,9 @@ pub struct Losses {
     pub each: Tensor,
 }
 
-impl Losses {
-    /// The most logits held at once. Each takes about ten bytes, with its gradient and temporaries.
-    pub fn most_logits(device: Device) -> usize {
-        if device.is_cuda() { 1 << 27 } else { 3 << 23 }
-    }
-}
-
 /// `hidden` is `[tokens, width]` and `head` is `[vocabulary, width]`.
 pub fn cross_entropy(hidden: &Tensor, head: &Tensor, targets: &[i64]) -> Losses {
-    let runs = (targets.len() * head.size()[0] as usize).div_ceil(Losses::most_logits(hidden.device()));
+    let runs = (targets.len() * head.size()[0] as usize).div_ceil(luthier_arch::most_logits(hidden.device().is_cuda()));
     in_runs(&hidden.contiguous(), head, targets, targets.len().div_ceil(runs), is_fused(hidden))
 }
 

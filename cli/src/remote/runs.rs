@@ -1,0 +1,66 @@
+//! Run folders, to and from the server.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use luthier_api::{Client, Experiment, FileQuery, IDEMPOTENCY_KEY, Page, RunFile, SubmitOptions, new_token};
+use luthier_protocol::{BadInput, Checkpoints, RunFolder, atomic};
+use reqwest::{Method, multipart::Form};
+
+use super::{
+    datasets::{ensure_new, file_part},
+    submit::upload_files,
+    transfer_bar,
+};
+use crate::progress::log;
+
+pub async fn upload(client: &Client, folder: &Path, options: SubmitOptions) -> Result<Experiment> {
+    let run = RunFolder::new(folder);
+    let mut recipe = run
+        .recipe()
+        .and_then(|recipe| recipe.with_context(|| format!("{} is not a run folder", folder.display())))
+        .bad_input()?;
+    // No engine may change it meanwhile.
+    let _lock = run.lock().bad_input()?;
+    let mut document = serde_json::json!(recipe);
+    match recipe.data.sources().into_iter().find(|(_, file)| !file.exists()) {
+        Some((_, file)) => {
+            log(&format!("warning: {} is gone, so the experiment cannot be resumed or extended", file.display()))
+        }
+        None => upload_files(client, &mut document).await?,
+    }
+    let sized = |(path, file): (String, _)| Ok((path, fs::metadata(&file)?.len(), file));
+    let files: Vec<(_, _, std::path::PathBuf)> =
+        RunFile::paths_in(folder)?.into_iter().map(sized).collect::<Result<_>>()?;
+    let (key, (progress, on_transfer)) = (new_token(), transfer_bar(files.iter().map(|(_, bytes, _)| bytes).sum(), ""));
+    let send = async || {
+        progress.reset();
+        let mut form = Form::new().text("recipe", document.to_string());
+        for (path, bytes, file) in &files {
+            form = form.part("file", file_part(file, path, *bytes, &on_transfer).await?);
+        }
+        let request = client.request(Method::POST, &["experiments", "import"]).query(&options);
+        client.exchange(request.header(IDEMPOTENCY_KEY, &key).multipart(form)).await
+    };
+    client.persist(send).await
+}
+
+pub async fn download(client: &Client, id: &str, output: &Path, with_checkpoints: bool) -> Result<()> {
+    let Page { items: mut files, .. }: Page<RunFile> = client.get(&["experiments", id, "files"], &()).await?;
+    if files.is_empty() {
+        return Err(anyhow!("{id} has saved nothing yet")).bad_input();
+    }
+    files.retain(|file| with_checkpoints || Checkpoints::step_of(&file.path).is_none());
+    let bytes = files.iter().map(|file| file.bytes).sum();
+    let (aside, (_progress, on_transfer)) =
+        (atomic::Aside::begin(ensure_new(output, bytes)?)?, transfer_bar(bytes as u64, id));
+    for RunFile { path, bytes, hash } in files {
+        ensure!(RunFile::is_plain(&path), "the server names a file outside the run: {path}");
+        let target = aside.path().join(&path);
+        fs::create_dir_all(target.parent().unwrap_or(&target))?;
+        let request = client.request(Method::GET, &["experiments", id, "file"]).query(&FileQuery { path });
+        let downloaded = client.download(request, &target, bytes, &hash, &on_transfer).await;
+        downloaded.context("cannot download the run; one that is running may have saved again meanwhile")?;
+    }
+    aside.publish()
+}

@@ -1,0 +1,38 @@
+//! Events as lines of a log, the same for a local run and on the platform.
+
+use crate::{Event, Scores};
+
+impl Event {
+    /// What a `Started` event says of the run.
+    pub fn describe_start(&self) -> Option<String> {
+        let Self::Started { steps, train_rows, validation_rows, parameters, trained_parameters, environment, .. } =
+            self
+        else {
+            return None;
+        };
+        let threads =
+            if environment.device == "cpu" { format!(" (threads: {})", environment.threads) } else { String::new() };
+        Some(format!(
+            "training {} of {} parameters on {}{threads} in {}: {train_rows} rows, {validation_rows} for validation, {steps} steps",
+            with_commas(*trained_parameters),
+            with_commas(*parameters),
+            environment.device,
+            environment.precision,
+        ))
+    }
+}
+
+pub fn describe_evaluation(step: usize, scores: &Scores) -> String {
+    format!("validation at step {step}: {}", describe_scores(scores))
+}
+
+pub fn describe_scores(scores: &Scores) -> String {
+    let describe = |(name, score): (&String, &f64)| {
+        if *score < 1e9 { format!("{name} {score:.4}") } else { format!("{name} {score:.2e}") }
+    };
+    scores.iter().map(describe).collect::<Vec<_>>().join(", ")
+}
+
+fn with_commas(count: u64) -> String {
+    if count < 1000 { count.to_string() } else { format!("{},{:03}", with_commas(count / 1000), count % 1000) }
+}

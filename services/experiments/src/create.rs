@@ -1,0 +1,194 @@
+//! Creating an experiment. Its datasets are pinned first, and let go again unless it comes to exist.
+
+use std::time::Duration;
+
+use actix_web::{HttpResponse, post};
+use deadpool_postgres::Transaction;
+use luthier_api::{Dataset, Experiment, FieldError, RecipeDocument, Status, SubmitOptions, new_id};
+use luthier_fetch::Source;
+use luthier_platform::{ApiError, ApiResult, Body, Caller, Idempotency, Query, Sql, chores, ensure_field, ensure_name};
+use luthier_recipe::{Recipe, is_dataset_id, split_revision};
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use crate::{State, browse, devices, lifecycle::Run, secrets};
+
+/// The kind of chore that lets go of the datasets of the experiment that is its subject.
+pub const RELEASE: &str = "release datasets";
+const CREATION_TIME: Duration = Duration::from_secs(120);
+
+/// What an experiment is made from.
+pub struct Draft {
+    pub submitted: Value,
+    pub recipe: Recipe,
+    pub options: SubmitOptions,
+    pub parent: Option<String>,
+}
+
+pub fn parse_recipe(document: &Value) -> ApiResult<Recipe> {
+    let problem = |line: &str| {
+        let (field, message) =
+            line.trim().split_once(": ").filter(|(field, _)| !field.contains(' ')).unwrap_or(("", line.trim()));
+        FieldError { field: field.into(), message: message.into() }
+    };
+    luthier_recipe::from_value(document.clone())
+        .map_err(|error| ApiError::fields(format!("{error:#}").split("\n  ").take(50).map(problem).collect()))
+}
+
+impl Draft {
+    /// Refuses a recipe that names anything that the server may not read.
+    pub fn runnable(state: &State, submitted: Value, options: SubmitOptions) -> ApiResult<Self> {
+        let mut recipe = parse_recipe(&submitted)?;
+        Source::new(&recipe.model, &state.settings.allow_folder).map_err(|error| ApiError::invalid("model", error))?;
+        for (key, source) in recipe.data.sources() {
+            let advice = "expected a dataset's id; upload the file first, or use `luthier submit`, which does";
+            ensure_field(is_dataset_id(&source.to_string_lossy()), key, advice)?;
+        }
+        Ok(Self { submitted, recipe, options, parent: None })
+    }
+
+    /// `fill` finishes the new row, which starts out queued, and announces its status. `request` tells one request
+    /// from another under the same Idempotency-Key.
+    pub async fn create(
+        mut self,
+        state: &State,
+        caller: &Caller,
+        (idempotency, request): (&Idempotency, Value),
+        fill: impl AsyncFnOnce(&Transaction<'_>, &Run) -> ApiResult<()>,
+    ) -> ApiResult<HttpResponse> {
+        let id = new_id("exp");
+        secrets::reveal(state, &caller.project, self.options.secret.as_deref()).await?;
+        chores::schedule(&state.client().await?, RELEASE, &[&id], CREATION_TIME).await?;
+        let created = async {
+            let datasets = self.pin_datasets(state, caller, &id).await?;
+            let mut client = state.client().await?;
+            let transaction = client.transaction().await?;
+            if let Some(earlier) = idempotency.earlier(&transaction, &caller.project, &request, &id).await? {
+                return browse::show(&transaction, caller, &earlier).await;
+            }
+            if !chores::withdraw(&transaction, RELEASE, &id).await? {
+                return Err(ApiError::new(503, "creating the experiment took too long; try again"));
+            }
+            fill(&transaction, &self.insert(&transaction, caller, &id, &datasets).await?).await?;
+            let experiment = browse::show(&transaction, caller, &id).await?;
+            transaction.commit().await?;
+            state.announce(&id);
+            Ok(experiment)
+        };
+        let created = created.await;
+        // After an outage the commit may have gone through unseen; the chore, if it is still there, knows better.
+        if created.as_ref().map_or_else(|error| error.status() < 500, |experiment| experiment.id != id) {
+            let _ = release_datasets(state, &id).await;
+        }
+        Ok(HttpResponse::Created().json(created?))
+    }
+
+    async fn pin_datasets(&mut self, state: &State, caller: &Caller, holder: &str) -> ApiResult<Vec<Dataset>> {
+        let mut datasets = Vec::new();
+        for (key, source) in self.recipe.data.sources() {
+            if let Some(id) = source.to_str().filter(|id| is_dataset_id(id)) {
+                datasets.push(usable(key, pin_dataset(state, caller, holder, id).await)?);
+            }
+        }
+        inherit_encoding(&mut self.recipe, &datasets);
+        Ok(datasets)
+    }
+
+    async fn insert(&self, sql: &impl Sql, caller: &Caller, id: &str, datasets: &[Dataset]) -> ApiResult<Run> {
+        let (Self { recipe, options, parent, .. }, project) = (self, &caller.project);
+        let model = split_revision(&recipe.model).0;
+        let data = datasets.first().map(|dataset| format!(" on {}", dataset.name)).unwrap_or_default();
+        let plain_name = format!("{}{data}", model.rsplit('/').next().unwrap_or(model)).chars().take(200).collect();
+        let name = recipe.name.clone().unwrap_or(plain_name);
+        let tags = options.tags.iter().flat_map(|tags| tags.split(',')).filter(|tag| !tag.trim().is_empty());
+        let (tags, search) = labels(id, &name, model, tags)?;
+        let (datasets, priority): (Vec<_>, _) =
+            (datasets.iter().map(|dataset| &dataset.id).collect(), options.priority.unwrap_or(0));
+        let (device, worker, cores, memory) = devices::wants(&recipe.resources);
+        let insert =
+            "INSERT INTO experiments (id, project, name, tags, model, search, datasets, secret, parent, priority,
+                wants_device, wants_worker, wants_cores, wants_memory)
+            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) RETURNING *";
+        let values: &[&(dyn tokio_postgres::types::ToSql + Sync)] = &[
+            &id,
+            project,
+            &name,
+            &tags,
+            &model,
+            &search,
+            &datasets,
+            &options.secret,
+            parent,
+            &priority,
+            &device,
+            &worker,
+            &cores,
+            &memory,
+        ];
+        let run = Run(sql.rows(insert, values).await?.remove(0));
+        sql.run("INSERT INTO recipes VALUES ($1, $2, $3)", &[&run.number(), &self.submitted, &json!(recipe)]).await?;
+        Ok(run)
+    }
+}
+
+/// Checks a name and tags. Gives the tags without repeats, and the text that a search looks in.
+pub fn labels<'a>(
+    id: &str,
+    name: &str,
+    model: &str,
+    tags: impl Iterator<Item = &'a str>,
+) -> ApiResult<(Vec<&'a str>, String)> {
+    ensure_name("name", name)?;
+    let mut kept = Vec::new();
+    for tag in tags.map(str::trim) {
+        ensure_name("tags", tag)?;
+        kept.extend((!kept.contains(&tag)).then_some(tag));
+        ensure_field(kept.len() <= 50 && !tag.contains(','), "tags", "expected at most 50 tags, without commas")?;
+    }
+    let search = [&[id, name, model], &kept[..]].concat().join("\n").to_lowercase();
+    Ok((kept, search))
+}
+
+/// Blames `key` for a dataset that is missing or unreadable.
+pub fn usable(key: &str, found: ApiResult<Dataset>) -> ApiResult<Dataset> {
+    match found {
+        Ok(Dataset { error: Some(error), .. }) => Err(ApiError::invalid(key, error)),
+        Err(error) if error.status() == 404 => Err(ApiError::invalid(key, error)),
+        other => other,
+    }
+}
+
+pub fn inherit_encoding(recipe: &mut Recipe, datasets: &[Dataset]) {
+    recipe.data.encoding =
+        recipe.data.encoding.take().or_else(|| datasets.iter().find_map(|dataset| dataset.encoding.clone()));
+}
+
+pub async fn pin_dataset(state: &State, caller: &Caller, holder: &str, id: &str) -> ApiResult<Dataset> {
+    let answer = state
+        .datasets
+        .call(Method::PUT, &format!("/internal/pins/{holder}/{id}"), Some(caller), |request| request)
+        .await?;
+    Ok(serde_json::from_slice(&answer).map_err(anyhow::Error::from)?)
+}
+
+pub async fn release_datasets(state: &State, holder: &str) -> ApiResult<()> {
+    state.datasets.call(Method::DELETE, &format!("/internal/pins/{holder}"), None, |request| request).await.map(drop)
+}
+
+/// Create an experiment
+///
+/// The body is a recipe whose `data.train` is a dataset's id. The experiment joins the queue.
+#[utoipa::path(params(SubmitOptions), request_body = RecipeDocument, responses((status = 201, body = Experiment)))]
+#[post("/api/v1/experiments")]
+pub async fn create_experiment(
+    state: State,
+    caller: Caller,
+    idempotency: Idempotency,
+    options: Query<SubmitOptions>,
+    body: Body<Value>,
+) -> ApiResult<HttpResponse> {
+    let draft = Draft::runnable(&state, body.0.clone(), options.0)?;
+    draft
+        .create(&state, &caller, (&idempotency, body.0), async |sql, run| run.tell(sql, Status::Queued, None).await)
+        .await
+}

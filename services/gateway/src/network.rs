@@ -1,0 +1,113 @@
+//! Calls to addresses that callers choose. Only public ones are reached, and those that an admin allows.
+
+use std::{
+    net::IpAddr,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use reqwest::{
+    RequestBuilder,
+    dns::{Addrs, Name, Resolve, Resolving},
+    redirect::Policy,
+};
+use url::{Host, Url};
+
+/// IANA's special-purpose ranges that are not reachable from everywhere, and those that embed an IPv4 address.
+const NOT_PUBLIC: &str = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 \
+    192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 \
+    ::/3 4000::/2 8000::/1 2001::/23 2001:db8::/32 2002::/16 3fff::/20";
+
+static PRIVATE: LazyLock<Vec<IpNet>> =
+    LazyLock::new(|| NOT_PUBLIC.split_whitespace().map(|range| parse(range).expect("a range")).collect());
+
+/// A range, or one address.
+pub fn parse(text: &str) -> Result<IpNet> {
+    text.parse()
+        .ok()
+        .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+        .context("expected an address, or a range such as 10.0.0.0/8")
+}
+
+#[derive(Clone)]
+struct Guard(Arc<[IpNet]>);
+
+impl Guard {
+    fn ensure_allowed(&self, address: IpAddr) -> Result<()> {
+        let is_in = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&address.to_canonical()));
+        ensure!(
+            !is_in(&PRIVATE) || is_in(&self.0),
+            "that is a private address; an admin allows such with --allow-network"
+        );
+        Ok(())
+    }
+}
+
+/// The connection goes to the very addresses that were checked, so a name cannot change in between.
+impl Resolve for Guard {
+    fn resolve(&self, name: Name) -> Resolving {
+        let guard = self.clone();
+        Box::pin(async move {
+            let found: Vec<_> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
+            let allowed: Vec<_> =
+                found.iter().copied().filter(|address| guard.ensure_allowed(address.ip()).is_ok()).collect();
+            if let (Some(address), true) = (found.first(), allowed.is_empty()) {
+                guard.ensure_allowed(address.ip())?;
+            }
+            Ok(Box::new(allowed.into_iter()) as Addrs)
+        })
+    }
+}
+
+pub struct Network {
+    guard: Guard,
+    http: reqwest::Client,
+}
+
+impl Network {
+    pub fn new(allowed: Vec<IpNet>) -> Self {
+        let guard = Guard(allowed.into());
+        // A proxy or a redirect would choose an address past the guard.
+        let http = reqwest::Client::builder().dns_resolver(guard.clone()).no_proxy().redirect(Policy::none());
+        Self { guard, http: http.timeout(Duration::from_secs(15)).build().expect("the TLS library starts") }
+    }
+
+    /// All that can be known of a URL without looking up its name.
+    pub fn check(&self, text: &str) -> Result<Url> {
+        let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()) && text.len() <= 2000);
+        let url = url.context("expected an http or https URL of at most 2000 characters")?;
+        match url.host() {
+            Some(Host::Ipv4(address)) => self.guard.ensure_allowed(address.into())?,
+            Some(Host::Ipv6(address)) => self.guard.ensure_allowed(address.into())?,
+            _ => {}
+        }
+        Ok(url)
+    }
+
+    pub fn post(&self, url: &str) -> Result<RequestBuilder> {
+        Ok(self.http.post(self.check(url)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `check` only parses: nothing here is called.
+    #[test]
+    fn loopback_is_known_however_it_is_spelt() {
+        let (closed, open) = (Network::new(Vec::new()), Network::new(vec![parse("127.0.0.1").unwrap()]));
+        for host in
+            ["127.0.0.1", "127.1", "2130706433", "0x7f.0.0.1", "0177.0.0.1", "[::ffff:127.0.0.1]", "a@127.0.0.1"]
+        {
+            let url = format!("http://{host}/");
+            assert!(closed.check(&url).is_err() && open.check(&url).is_ok(), "{host}");
+        }
+        for host in ["[::1]", "127.0.0.2", "0", "[64:ff9b::7f00:1]", "[2002:7f00:1::]"] {
+            assert!(open.check(&format!("http://{host}/")).is_err(), "{host}");
+        }
+        assert!(closed.check("https://example.com/hook").is_ok() && closed.check("file:///hook").is_err());
+    }
+}
