@@ -79,12 +79,22 @@ def reads(cluster: Cluster, _: argparse.Namespace) -> None:
     api, port = cluster.api, free_port()
     experiment = api.cli("submit", EXAMPLE, *SHORT_RUN, "--wait")[0]
     cluster.sql("CREATE DATABASE mlflow")
-    store = cluster.running()["database_url"].replace("postgres:", "postgresql+psycopg2:").replace("/postgres?", "/mlflow?")
-    command = [str(Path(sys.executable).with_name("mlflow")), "server", "--backend-store-uri", store, "--host=127.0.0.1"]
+    store = (
+        cluster.running()["database_url"].replace("postgres:", "postgresql+psycopg2:").replace("/postgres?", "/mlflow?")
+    )
+    command = [
+        str(Path(sys.executable).with_name("mlflow")),
+        "server",
+        "--backend-store-uri",
+        store,
+        "--host=127.0.0.1",
+    ]
     command += [f"--port={port}", f"--workers={os.cpu_count()}", "--uvicorn-opts=--no-access-log"]
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with (cluster.folder / "mlflow.log").open("w") as log:
-        peer = subprocess.Popen(command, env=os.environ | quiet, cwd=cluster.folder, stdout=log, stderr=log, start_new_session=True)
+        peer = subprocess.Popen(
+            command, env=os.environ | quiet, cwd=cluster.folder, stdout=log, stderr=log, start_new_session=True
+        )
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}/api/2.0/mlflow", trust_env=False) as mlflow:
             made = until(lambda: mlflow.post("runs/create", json={"experiment_id": "0"}).raise_for_status().json())
@@ -92,7 +102,9 @@ def reads(cluster: Cluster, _: argparse.Namespace) -> None:
             run, settings = made["run"]["info"]["run_id"], experiment["recipe"]
             parameters = [{"key": key, "value": json.dumps(value)} for key, value in settings.items()]
             metrics = [{"key": "loss", "value": experiment["loss"], "timestamp": 0, "step": 1}]
-            mlflow.post("runs/log-batch", json={"run_id": run, "params": parameters, "metrics": metrics}).raise_for_status()
+            mlflow.post(
+                "runs/log-batch", json={"run_id": run, "params": parameters, "metrics": metrics}
+            ).raise_for_status()
         urls = [f"{api.url}/api/v1/experiments/{experiment['id']}", f"{mlflow.base_url}runs/get?run_id={run}"]
         rates = [[load(url, api.key) for url in urls] for _run in range(RUNS)]
     finally:
@@ -137,7 +149,9 @@ def chart(cluster: Cluster, _: argparse.Namespace) -> None:
     driver.results("train", EXAMPLE, *SHORT_RUN, "--output", run)
     started, step = driver.events(run, "started")[0], driver.events(run, "step")[0]
     losses = (1 / math.log(n + 1) + (9 if n == 654_321 else math.sin(n) / 50) for n in range(1, steps + 1))
-    driver.write_lines(run / "events.jsonl", [started, *({**step, "step": n + 1, "loss": loss} for n, loss in enumerate(losses))])
+    driver.write_lines(
+        run / "events.jsonl", [started, *({**step, "step": n + 1, "loss": loss} for n, loss in enumerate(losses))]
+    )
     began = time.perf_counter()
     path = f"experiments/{api.cli('experiments', 'upload', run)[0]['id']}/metrics"
     show("uploading a run of a million steps", f"{time.perf_counter() - began:.0f} s")
@@ -164,7 +178,9 @@ def files(cluster: Cluster, _: argparse.Namespace) -> None:
     dataset = cluster.api.cli("datasets", "upload", source)[0]["id"]
     uploaded = time.perf_counter()
     cluster.api.cli("datasets", "download", dataset, "--output", source.with_name("again.jsonl"))
-    show("2 GB with the CLI, seconds: upload, download", f"{uploaded - began:.1f}, {time.perf_counter() - uploaded:.1f}")
+    show(
+        "2 GB with the CLI, seconds: upload, download", f"{uploaded - began:.1f}, {time.perf_counter() - uploaded:.1f}"
+    )
     for service in ("gateway", "datasets"):
         show(f"  peak memory of {service}", f"{peak_mib(cluster.pid(service)):.0f} MiB", "under 150 MiB")
 

@@ -31,12 +31,16 @@ def seaweedfs(folder):
         pytest.skip("SeaweedFS is not installed")
     identity = {"name": "test", "credentials": [{"accessKey": ACCESS, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = {f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")}
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
     command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-dir=."]
     command += ["-s3.config=s3.json", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=1024", "-volume.max=50"]
     command += ["-master.raftHashicorp", "-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
     with (folder / "weed.log").open("w") as log:
-        server = subprocess.Popen(command + [f"-{name}={port}" for name, port in ports.items()], cwd=folder, stdout=log, stderr=log)
+        server = subprocess.Popen(
+            command + [f"-{name}={port}" for name, port in ports.items()], cwd=folder, stdout=log, stderr=log
+        )
     try:
         yield ports["s3.port"]
     finally:

@@ -23,7 +23,12 @@ def test_nothing_but_health_and_the_document_is_open(shared):
     worker_token = (shared.data / "worker.token").read_text().strip()
     with httpx.Client(base_url=shared.api.url) as http:
         assert all(http.get(path).is_success for path in ["/healthz", "/readyz", "/openapi.json", "/docs/"])
-        for method, path in [*OPERATIONS, ("GET", "/metrics"), ("GET", "/"), ("GET", "/docs%2f..%2fmetrics/../metrics")]:
+        for method, path in [
+            *OPERATIONS,
+            ("GET", "/metrics"),
+            ("GET", "/"),
+            ("GET", "/docs%2f..%2fmetrics/../metrics"),
+        ]:
             for key in [{}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Bearer {worker_token}"}]:
                 assert http.request(method, path, headers=key).status_code in (401, 429), (method, path)
         admin = shared.api.http.headers
@@ -31,20 +36,34 @@ def test_nothing_but_health_and_the_document_is_open(shared):
             assert http.post(path, json={}, headers=admin).status_code == 401
         for path in ["/internal/pulse", "/api/v1/experiments/%2e%2e/pause"]:
             assert until(lambda path=path: {404: True}.get(http.post(path, headers=admin).status_code))
-        assert http.post("/worker/v1/%2e%2e/%2e%2e/internal/pulse", headers={"Authorization": f"Bearer {worker_token}"}).status_code == 404
+        assert (
+            http.post(
+                "/worker/v1/%2e%2e/%2e%2e/internal/pulse", headers={"Authorization": f"Bearer {worker_token}"}
+            ).status_code
+            == 404
+        )
         for name in ("experiments", "datasets"):
             claimed = {**admin, "Luthier-Caller": "admin default"}
             assert http.get(f"http://{services[name]}/api/v1/{name}", headers=claimed).status_code == 401
 
 
 def test_roles(api):
-    viewer, editor = (Api(api.url, api.cli("keys", "create", role, f"--role={role}")[0]["key"]) for role in ("viewer", "editor"))
-    bodies = {"keys": {"name": "a", "role": "admin"}, "projects": {"name": "a"}, "webhooks": {"url": "http://127.0.0.1/"}}
+    viewer, editor = (
+        Api(api.url, api.cli("keys", "create", role, f"--role={role}")[0]["key"]) for role in ("viewer", "editor")
+    )
+    bodies = {
+        "keys": {"name": "a", "role": "admin"},
+        "projects": {"name": "a"},
+        "webhooks": {"url": "http://127.0.0.1/"},
+    }
     for method, path in OPERATIONS:
         resource, path = path.split("/")[3], path.removeprefix("/api/v1/").replace("{id}", "x")
         is_admin_s = resource in bodies or (resource == "secrets" and method != "GET")
         for key, is_refused in [(viewer, is_admin_s or method != "GET"), (editor, is_admin_s)]:
-            assert (key.http.request(method, path, json=bodies.get(resource)).status_code == 403) == is_refused, (method, path)
+            assert (key.http.request(method, path, json=bodies.get(resource)).status_code == 403) == is_refused, (
+                method,
+                path,
+            )
     assert api.http.post("projects", json={"name": "a"}).status_code == 403
 
 
@@ -86,7 +105,9 @@ def test_one_project_s_key_reaches_nothing_of_another_s(shared, api, runs, recei
         assert outcome["error"]["status"] == 404
         assert "no dataset" in stranger.http.post("experiments", json=experiment["recipe"]).json()["detail"]
         assert "no dataset" in stranger.post("experiments/check", experiment["recipe"])["errors"][0]["message"]
-        assert "no secret" in stranger.http.post("experiments", json=experiment["recipe"], params={"secret": "hub"}).text
+        assert (
+            "no secret" in stranger.http.post("experiments", json=experiment["recipe"], params={"secret": "hub"}).text
+        )
         stranger.upload("a.csv", b"a,b\n1,2")
     assert {resource: api.items(resource) for resource in owned} == before
     dataset = api.upload("b.csv", b"a,b\n1,2")["id"]
@@ -112,7 +133,9 @@ def test_only_allowed_folders_are_read(start, project, model, tmp_path):
 
     run = project.train({"model": outside})
     (run / "summary.json").unlink()
-    assert "--allow-folder" in api.attempt("experiments", "resume", api.cli("experiments", "upload", run)[0]["id"]).stderr
+    assert (
+        "--allow-folder" in api.attempt("experiments", "resume", api.cli("experiments", "upload", run)[0]["id"]).stderr
+    )
     for name in ["../a", "/a", "model/../../a", ".hidden"]:
         parts = [("file", ("run.json", b"{}")), ("file", (name, b""))]
         assert api.http.post("experiments/import", data={"recipe": json.dumps(recipe)}, files=parts).status_code == 422
@@ -123,13 +146,18 @@ def test_limits_and_private_addresses(start, receiver):
     cluster = start("--no-worker", LUTHIER_RATE_LIMIT="20", LUTHIER_UPLOAD_LIMIT_MIB="1")
     api, busy = cluster.api, cluster.api.new_project()
     with ThreadPoolExecutor(8) as pool:
-        refusal = until(lambda: [reply for reply in pool.map(busy.http.get, ["workers"] * 50) if reply.status_code == 429])[0]
+        refusal = until(
+            lambda: [reply for reply in pool.map(busy.http.get, ["workers"] * 50) if reply.status_code == 429]
+        )[0]
     assert refusal.headers["Retry-After"] == "1"
 
     assert api.http.post("experiments", json={"name": "a" * 2**20}).status_code == 413
     assert api.http.post("datasets", files={"file": ("a.csv", b"a" * 2**20)}).status_code == 413
     head = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.csv"\r\n\r\n'
-    unmeasured = {"content": iter([head, b"a" * 2**20, b"\r\n--b--\r\n"]), "headers": {"Content-Type": "multipart/form-data; boundary=b"}}
+    unmeasured = {
+        "content": iter([head, b"a" * 2**20, b"\r\n--b--\r\n"]),
+        "headers": {"Content-Type": "multipart/form-data; boundary=b"},
+    }
     assert api.http.post("datasets", **unmeasured).status_code == 413
     nested = {"content": b"[" * 100_000, "headers": {"Content-Type": "application/json"}}
     assert api.http.post("experiments", **nested).status_code == 400

@@ -33,7 +33,10 @@ def test_a_submitted_run_downloads_as_the_run_that_training_locally_gives(runs, 
 def test_a_check_shows_the_tokens_that_training_uses_and_names_what_is_wrong(runs, api, project):
     project.write_rows([*driver.read_lines(project.folder / "rows.jsonl"), {"messages": []}])
     [check] = api.cli(*runs.arguments({}, "--check"))
-    labels = [[id if learned else -100 for id, learned in zip(row["ids"], row["learned"], strict=True)] for row in check["rows"]]
+    labels = [
+        [id if learned else -100 for id, learned in zip(row["ids"], row["learned"], strict=True)]
+        for row in check["rows"]
+    ]
     assert labels == [row["labels"] for row in project.tokens()[:5]]
     assert check["errors"] == [] and "skipped 1 row (line 19)" in check["warnings"][0]
     assert check["memory"]["trained_parameters"] == driver.events(project.train(), "started")[0]["trained_parameters"]
@@ -56,7 +59,10 @@ def test_a_check_shows_the_tokens_that_training_uses_and_names_what_is_wrong(run
 
 def test_pause_resume_cancel_and_retry_lose_no_step(runs, api, unbroken):
     experiment = runs.submit(LONG_RUN)
-    for stop, status, wrong, again in [("pause", "paused", "retry", "resume"), ("cancel", "cancelled", "resume", "retry")]:
+    for stop, status, wrong, again in [
+        ("pause", "paused", "retry", "resume"),
+        ("cancel", "cancelled", "resume", "retry"),
+    ]:
         runs.saved(experiment, after=api.get(f"experiments/{experiment}")["step"])
         assert api.get(f"experiments/{experiment}")["seconds_left"] > 0
         api.cli("experiments", stop, experiment)
@@ -92,11 +98,16 @@ def test_clones_with_and_without_the_weights_and_their_comparison(runs, api):
     [warm] = api.cli("experiments", "clone", first, "--weights", "--set=training.learning_rate=1e-30", "--wait")
     assert api.file(warm["id"], WEIGHTS) == api.file(first, WEIGHTS)
     assert warm["summary"]["first_loss"] < same["summary"]["first_loss"]
-    assert "same `model` and `lora`" in api.attempt("experiments", "clone", first, "--weights", "--set=lora.rank=2").stderr
+    assert (
+        "same `model` and `lora`" in api.attempt("experiments", "clone", first, "--weights", "--set=lora.rank=2").stderr
+    )
 
     [comparison] = api.cli("experiments", "compare", first, warm["id"])
     differences = {setting["key"]: setting["values"] for setting in comparison["settings"]}
-    assert differences.keys() == {"name", "training.learning_rate"} and differences["training.learning_rate"] == [3e-3, 1e-30]
+    assert differences.keys() == {"name", "training.learning_rate"} and differences["training.learning_rate"] == [
+        3e-3,
+        1e-30,
+    ]
     assert [series[0]["count"] for series in comparison["metrics"]] == [30, 30]
     assert len(api.get("experiments/compare", ids=f"{first},{warm['id']}")["settings"]) > 40
     for command in [["compare", first, warm["id"]], ["show", first], ["metrics", first], ["list"], ["watch", first]]:
@@ -123,7 +134,9 @@ def test_charts_keep_spikes_and_count_every_point(api, project):
     run, generator = project.train(), random.Random(1)
     started, step = driver.events(run, "started")[0], driver.events(run, "step")[0]
     losses = {number: generator.random() for number in range(1, 20001)} | {777: 9.0, 12345: -9.0}
-    driver.write_lines(run / "events.jsonl", [started, *({**step, "step": n, "loss": loss} for n, loss in losses.items())])
+    driver.write_lines(
+        run / "events.jsonl", [started, *({**step, "step": n, "loss": loss} for n, loss in losses.items())]
+    )
     path = f"experiments/{api.cli('experiments', 'upload', run)[0]['id']}/metrics"
     for _ in range(40):
         (first, last), points = sorted(generator.sample(range(1, 20001), 2)), generator.choice([4, 30, 300, 10000])
@@ -145,7 +158,11 @@ def test_lists_search_filter_sort_and_page(runs, api):
         return [item["id"] for item in api.items("experiments", limit=2, **query)]
 
     assert ids() == ids(order="asc")[::-1] == (done + waiting)[::-1] == ids(dataset=api.items("datasets")[0]["id"])
-    assert ids(sort="name") == ids(sort="name", order="desc")[::-1] == [waiting[1], *waiting[3:], *done, waiting[0], waiting[2]]
+    assert (
+        ids(sort="name")
+        == ids(sort="name", order="desc")[::-1]
+        == [waiting[1], *waiting[3:], *done, waiting[0], waiting[2]]
+    )
     by_loss = sorted(done, key=lambda id: api.get(f"experiments/{id}")["validation_loss"])
     assert ids(sort="validation_loss") == by_loss + waiting
     assert ids(sort="validation_loss", order="desc") == by_loss[::-1] + waiting[::-1]
@@ -175,7 +192,9 @@ def test_a_dataset_is_never_deleted_from_under_an_experiment(api, project):
         for _ in range(40):
             dataset = api.upload("a.csv", b"prompt,answer\na,b\n")["id"]
             create = pool.submit(api.http.post, "experiments", json=recipe | {"data": {"train": dataset}})
-            delete = pool.submit(lambda dataset=dataset: [api.get("workers"), api.http.delete(f"datasets/{dataset}")][1])
+            delete = pool.submit(
+                lambda dataset=dataset: [api.get("workers"), api.http.delete(f"datasets/{dataset}")][1]
+            )
             assert (create.result().status_code, delete.result().status_code) in [(201, 409), (422, 204)]
     pinned = api.upload("b.csv", b"prompt,answer\na,b\n")["id"]
     assert api.http.post("experiments", json=recipe | {"name": "", "data": {"train": pinned}}).status_code == 422

@@ -41,13 +41,20 @@ def test_schemathesis_finds_no_server_error_and_no_reply_that_breaks_the_documen
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = ["schemathesis", "run", f"{api.url}/openapi.json", "-H", f"Authorization: Bearer {api.key}", "--seed=1"]
     command += [f"--checks={checks},response_headers_conformance,ignored_auth", "-n25", "--generation-database=none"]
-    command += ["--suppress-health-check=all", "--exclude-operation-id=follow_experiment", "--exclude-operation-id=revoke_key"]
+    command += [
+        "--suppress-health-check=all",
+        "--exclude-operation-id=follow_experiment",
+        "--exclude-operation-id=revoke_key",
+    ]
     # Once with made-up ids, and once with real ones for everything but deleting.
     real = "".join(
         f'[[operations]]\ninclude-path-regex = "/{name}/"\nparameters = {{ "path.id" = "{id}", ids = "{id}" }}\n'
         for name, id in parameters.items()
     )
-    for config, options in [(real, ["--exclude-method=DELETE", "--phases=fuzzing"]), ("", ["--phases=coverage,fuzzing"])]:
+    for config, options in [
+        (real, ["--exclude-method=DELETE", "--phases=fuzzing"]),
+        ("", ["--phases=coverage,fuzzing"]),
+    ]:
         (project.folder / "schemathesis.toml").write_text(config)
         done = subprocess.run(command + choice + options, cwd=project.folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr
@@ -63,7 +70,9 @@ def test_webhooks_are_signed_cloudevents_that_are_retried_and_never_redirected(s
         assert Webhook(webhook["secret"]).verify(body, headers) == receiver.events[0]
         event = from_http(headers, body)
         assert (event["subject"], event.data["status"], event["id"]) == (experiment, "succeeded", headers["webhook-id"])
-    [delivery] = until(lambda: [item for item in api.cli("webhooks", "deliveries", webhook["id"]) if item["status"] == "delivered"])
+    [delivery] = until(
+        lambda: [item for item in api.cli("webhooks", "deliveries", webhook["id"]) if item["status"] == "delivered"]
+    )
     assert delivery["attempts"] == 3 and "secret" not in api.cli("webhooks", "list")[0]
 
     published = receiver.stream(shared, f"luthier.events.{event['project']}.experiment.")
@@ -135,7 +144,12 @@ def test_outside_servers_are_used_with_verified_tls(start, project, tmp_path, se
     options = ["ssl=on", f"ssl_cert_file={pem}", f"ssl_key_file={pem}", "listen_addresses=127.0.0.1", f"port={port}"]
     postgres = [postgres, "-D", data, *(f"--{option}" for option in [*options, "unix_socket_directories="])]
     if os.geteuid() == 0:
-        account = [f"--reuid={owner.st_uid}", f"--regid={owner.st_gid}", "--clear-groups", "--securebits=+no_setuid_fixup"]
+        account = [
+            f"--reuid={owner.st_uid}",
+            f"--regid={owner.st_gid}",
+            "--clear-groups",
+            "--securebits=+no_setuid_fixup",
+        ]
         postgres = ["setpriv", *account, "--inh-caps=+dac_override", "--ambient-caps=+dac_override", *postgres]
     nats = [nats, "-a", "127.0.0.1", "-p", str(nats_port), "-js", "-sd", tmp_path, "--user=team", "--pass=s@me"]
     nats += ["--tls", "--tlscert", pem, "--tlskey", pem]

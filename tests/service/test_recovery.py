@@ -123,15 +123,23 @@ def test_every_accepted_request_completes_whichever_process_is_killed(start, pro
 
     def insist(path, key, **request):
         """As a client should: the same Idempotency-Key, until there is an answer."""
-        reply = until(lambda: (reply := api.http.post(path, headers={"Idempotency-Key": key}, **request)).status_code != 503 and reply)
+        reply = until(
+            lambda: (
+                (reply := api.http.post(path, headers={"Idempotency-Key": key}, **request)).status_code != 503 and reply
+            )
+        )
         return reply.raise_for_status().json()["id"]
 
     def create(thread):
         made = []
         while not is_over:
             key = f"{thread}-{len(made)}"
-            dataset = insist("datasets", f"d{key}", files={"file": ("rows.jsonl", (project.folder / "rows.jsonl").read_bytes())})
-            made.append((dataset, insist("experiments", f"e{key}", json=recipe | {"data": recipe["data"] | {"train": dataset}})))
+            dataset = insist(
+                "datasets", f"d{key}", files={"file": ("rows.jsonl", (project.folder / "rows.jsonl").read_bytes())}
+            )
+            made.append(
+                (dataset, insist("experiments", f"e{key}", json=recipe | {"data": recipe["data"] | {"train": dataset}}))
+            )
             time.sleep(0.01)
         return made
 
@@ -194,7 +202,10 @@ def test_attempts_without_progress_run_out_and_a_run_s_own_fault_is_final(start,
     api.when(experiment, lambda state: state["status"] == "running" and state["error"] is None)
     api.http.delete(f"experiments/{experiment}").raise_for_status()
 
-    for change, cause in [({"training.learning_rate": 1e30}, "finite"), ({"data.columns.prompt": "absent"}, "no such column")]:
+    for change, cause in [
+        ({"training.learning_rate": 1e30}, "finite"),
+        ({"data.columns.prompt": "absent"}, "no such column"),
+    ]:
         state = api.at_rest(runs.submit(change))
         assert (state["status"], state["attempts"]) == ("failed", 1) and cause in state["error"]
 

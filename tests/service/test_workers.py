@@ -24,12 +24,21 @@ def test_the_queue_is_first_in_first_out_within_a_priority_and_says_why_a_run_wa
     with (cluster.folder / "luthier-cpu.lock").open() as lock:
         assert subprocess.run(["flock", "--nonblock", lock.name, "true"]).returncode == 1
 
-    wishes = [{"resources.worker": "c"}, {"resources.threads": 1000}, {"resources.memory_gib": 1e6}, {"resources.device": "cuda"}]
+    wishes = [
+        {"resources.worker": "c"},
+        {"resources.threads": 1000},
+        {"resources.memory_gib": 1e6},
+        {"resources.device": "cuda"},
+    ]
     choosy = [runs.submit(wish, "--priority=9") for wish in wishes]
-    low, first, second, high = (runs.submit({"resources.worker": "lab"}, f"--priority={priority}") for priority in (-1, 0, 0, 1))
+    low, first, second, high = (
+        runs.submit({"resources.worker": "lab"}, f"--priority={priority}") for priority in (-1, 0, 0, 1)
+    )
     assert all("no connected worker has" in api.get(f"experiments/{id}")["reason"] for id in choosy)
     api.cli("experiments", "cancel", *choosy[1:])
-    assert api.get(f"experiments/{second}")["reason"] == "every device that suits it is busy; its place in the queue is 4"
+    assert (
+        api.get(f"experiments/{second}")["reason"] == "every device that suits it is busy; its place in the queue is 4"
+    )
     assert [device["busy"] for device in api.cli("workers")] == [True, True]
     api.post(f"experiments/{blocker}/cancel")
     api.at_rest(low)
