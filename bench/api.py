@@ -120,12 +120,14 @@ def lists(cluster: Cluster, _: argparse.Namespace) -> None:
     model = api.cli("submit", EXAMPLE, *SHORT_RUN, "--wait")[0]["id"]
     cluster.sql(
         """WITH made AS (
-            INSERT INTO experiments.experiments (id, project, name, tags, model, search, status, loss, validation_loss, summary)
+            INSERT INTO experiments.experiments
+                (id, project, name, tags, model, search, status, loss, validation_loss, summary)
             SELECT 'exp_' || md5(n::text), project, 'run ' || md5('n' || n), ARRAY['tag' || mod(n, 1000)], model,
                 concat_ws(E'\\n', 'exp_' || md5(n::text), 'run ' || md5('n' || n), lower(model), 'tag' || mod(n, 1000)),
                 (ARRAY['succeeded', 'failed', 'cancelled'])[1 + mod(n, 3)], random(), random(), summary
             FROM experiments.experiments, generate_series(1, 100000) AS n WHERE id = %s RETURNING number)
-        INSERT INTO experiments.recipes SELECT number, submitted, resolved FROM made, (SELECT * FROM experiments.recipes LIMIT 1) AS one""",
+        INSERT INTO experiments.recipes SELECT number, submitted, resolved
+            FROM made, (SELECT * FROM experiments.recipes LIMIT 1) AS one""",
         model,
     )
     cluster.sql("ANALYZE")
