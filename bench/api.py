@@ -52,7 +52,7 @@ def start(cluster: Cluster, _: argparse.Namespace) -> None:
 
 
 def training(cluster: Cluster, arguments: argparse.Namespace) -> None:
-    settings = {"model": MODEL, "data.train": arguments.data.resolve(), "data.limit": 104, "data.max_length": 512}
+    settings = {"model": MODEL, "data.train": arguments.data.resolve(), "data.limit": 56, "data.max_length": 512}
     recipe = [Path(__file__).with_name("sft.yaml"), *driver.assignments(settings)]
     local, remote = [], []
     for run in range(arguments.pairs):
@@ -195,7 +195,7 @@ def main() -> None:
     default_data = driver.ROOT.parent / "shared/data/chat/oasst_first_turns.json"
     parser.add_argument("--data", type=Path, default=default_data, help="Alpaca-style JSON, for `training`")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--pairs", type=int, default=RUNS, help="of a local and a platform run, for `training`")
+    parser.add_argument("--pairs", type=int, default=5, help="of a local and a platform run, for `training`")
     arguments = parser.parse_args()
     if "training" in arguments.only and not arguments.data.exists():
         parser.error(f"{arguments.data} does not exist; name a JSON file of instruction, input and output rows")

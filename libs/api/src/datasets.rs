@@ -33,7 +33,7 @@ pub struct Dataset {
 #[derive(ToSchema)]
 pub struct DatasetUpload {
     /// JSON, JSON Lines or CSV.
-    #[schema(inline)]
+    #[schema(value_type = String, format = Binary)]
     pub file: Binary,
 }
 
