@@ -176,6 +176,13 @@ class Cluster:
             cursor = connection.execute(statement, values or None)
             return list(cursor.fetchall()) if cursor.description else []
 
+    @contextmanager
+    def locked(self, table: str) -> Iterator[None]:
+        """Meanwhile, whatever writes to the table waits."""
+        with psycopg.connect(self.running()["database_url"]) as connection:
+            connection.execute(f"LOCK {table} IN SHARE MODE".encode())
+            yield
+
     def serve(self, service: str, **settings: object) -> tuple[subprocess.Popen[bytes], str]:
         """Another replica, once it is ready, and its URL. A setting is a variable's name after LUTHIER_."""
         running, address = self.running(), f"127.0.0.1:{free_port()}"

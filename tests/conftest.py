@@ -59,6 +59,11 @@ class Project:
         return output
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["LUTHIER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of an architecture's tiny model. Tests must not change it."""

@@ -35,10 +35,10 @@ def test_bad_settings_get_one_message_and_leave_nothing(project, settings, messa
     [
         (b"", "no rows"),
         (b'{"prompt": "a", "answer": "b"}\n{"prompt": ', "line 2"),
-        (b'{"prompt": "caf\xc3\xa9", "answer": "b"}\n{"prompt": "\xff"}', "line 2 is not UTF-8"),
-        (b'{"prompt": "a", "answer": ""}', "no usable training rows: skipped 1 row (line 1): an answer is empty"),
-        (b'{"text": "a"}', "data.columns"),
-        (b'{"prompt": "It costs \xa35", "answer": "About \xa320"}', "line 1 has `£` if the file is windows-1252"),
+        (b'{"prompt": "caf\xc3\xa9", "answer": "b"}\n{"prompt": "\xff"}', "line 2: it has bytes that are not UTF-8"),
+        (b'{"prompt": "a", "answer": ""}', "line 1, `answer`: an answer is empty"),
+        (b'{"text": "a"}', "`task: text`"),
+        ('{"prompt": "Żółć", "answer": "Łódź"}'.encode("cp1250"), "line 1 has `¯` if the file is windows-1252"),
     ],
 )
 def test_bad_data_names_the_cause_and_the_place(project, content, message):

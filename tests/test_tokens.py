@@ -108,6 +108,31 @@ def test_answers_that_reason_keep_their_reasoning(project):
     assert_matches(rows, tokenizer, [chat], "<|im_end|>")
 
 
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "mistral_nemo", "smollm2"])
+def test_tool_calls_are_learned_as_the_template_writes_them(project, name):
+    end, *specials = TEMPLATES[name]
+    tokenizer = make_tokenizer(real_template(name), "</s>", (end, *specials))
+    parameters = {"type": "object", "properties": {"to": {"type": "string", "enum": ["é", "<a>"]}}, "required": []}
+    tools = [{"type": "function", "function": {"name": "tune", "description": "Tunes.", "parameters": parameters}}]
+
+    def chat(arguments):
+        call = {"type": "function", "function": {"name": "tune", "arguments": arguments}, "id": "call12345"}
+        result = {"role": "tool", "content": "done", "tool_call_id": "call12345"}
+        return [MESSAGES[1], {"role": "assistant", "content": "", "tool_calls": [call]}, result, MESSAGES[2]]
+
+    project.write_rows([{"messages": chat('{"to": "é"}'), "tools": tools}])
+    settings = {"model": make_model(project.folder / "base", tokenizer=tokenizer, max_position_embeddings=2048)}
+    if name == "smollm2":
+        assert "line 1: this model's chat template leaves out tools" in project.attempt(settings).stderr
+        return
+    found = list(answers(project.tokens(settings)))
+    for (prompt, answer), turn in zip(found, (1, 3), strict=True):
+        options = {"tools": tools, "enable_thinking": False}
+        expected = tokenizer.apply_chat_template(chat({"to": "é"})[:turn], add_generation_prompt=True, **options)
+        assert prompt == expected["input_ids"] and tokenizer.decode(answer).endswith(end)
+    assert '{"to": "é"}' in tokenizer.decode(found[0][1])
+
+
 def test_a_marker_that_merges_with_the_answer(project):
     """Known fault 6. This template has no end token either, so the tokenizer's is added."""
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -160,19 +185,3 @@ def test_real_conversations_on_a_real_tokenizer(project, pretrained, real_data):
 )
 def test_every_row_of_real_files_is_kept(project, real_data, file, count):
     assert len({row["line"] for row in project.tokens({"data.train": real_data / "chat" / file})}) == count
-
-
-def test_csv_spectrum(real_data):
-    files = sorted((real_data / "conformance/csv-spectrum/csvs").glob("*.csv"))
-    assert files
-    for file in files:
-        assert driver.results("data", "show", file) == json.loads(
-            (file.parents[1] / f"json/{file.stem}.json").read_text()
-        )
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_encodings_give_the_same_text(tmp_path, encoding):
-    row = {"prompt": "Où est le café préféré de l'été ?", "answer": "Très près, à côté du marché."}
-    (tmp_path / "rows.CSV").write_text("prompt;answer\r\n" + ";".join(row.values()), encoding=encoding, newline="")
-    assert driver.results("data", "show", tmp_path / "rows.CSV") == [row]

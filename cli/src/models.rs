@@ -19,6 +19,14 @@ pub fn find_base(name: &str) -> Result<Model> {
     luthier_fetch::find(&folder.to_string_lossy(), download_display())
 }
 
+/// The folder with a model's config and tokenizer. Its weights are not downloaded.
+pub fn find_tokenizer(name: &str) -> Result<PathBuf> {
+    match Path::new(name).is_dir() {
+        true => Ok(find(name.as_ref())?.base),
+        false => luthier_fetch::find_without_weights(name),
+    }
+}
+
 /// A model to run or export, with its base model where it is an adapter.
 pub fn find(name: &Path) -> Result<ModelFolders> {
     let folder = trained_folder(name)?;

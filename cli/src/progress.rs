@@ -1,4 +1,4 @@
-//! Progress bars and log lines on standard error.
+//! What the terminal shows: progress bars and log lines on standard error, and tables.
 
 use std::{
     io::{self, Write},
@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use comfy_table::{Table, presets};
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use luthier_fetch::Download;
 use luthier_protocol::{Event, describe_evaluation};
@@ -28,6 +29,15 @@ pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && !c.is_whitespace(), "\u{fffd}")
 }
 
+pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table
+        .load_style(presets::NOTHING)
+        .add_rows(rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
 pub fn bar(length: u64, template: &str) -> ProgressBar {
     let style =
         ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
@@ -45,6 +55,24 @@ pub fn download_display() -> impl Fn(Download) + Send + Sync {
                 bar(total_bytes, "[{bar:30}] {bytes}/{total_bytes}, {eta} left").with_message(file)
             };
             current.get_or_insert_with(begin).set_position(bytes);
+        }
+    }
+}
+
+pub struct RowCounter {
+    bar: ProgressBar,
+    rows: std::cell::Cell<u64>,
+}
+
+impl RowCounter {
+    pub fn new(work: &'static str) -> Self {
+        Self { bar: bar(0, "{spinner} {msg}: {human_pos} rows").with_message(work), rows: 0.into() }
+    }
+
+    pub fn count(&self) {
+        self.rows.update(|rows| rows + 1);
+        if self.rows.get().is_multiple_of(4096) {
+            self.bar.set_position(self.rows.get());
         }
     }
 }

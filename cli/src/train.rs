@@ -14,6 +14,7 @@ use luthier_recipe::Recipe;
 
 use crate::{
     INTERRUPTED,
+    data::sources,
     engine::Engine,
     models,
     progress::{TrainingDisplay, log},
@@ -54,11 +55,14 @@ pub fn run(Arguments { recipe, output }: Arguments, json: bool) -> Result<ExitCo
     if recipe.resources.worker.is_some() {
         log("warning: resources.worker is for `luthier submit`; training on this machine");
     }
+    let ((inputs, _held), cache) = (sources::find_inputs(&recipe.data).bad_input()?, sources::cache()?);
     let base = models::find_base(&recipe.model).bad_input()?;
     recipe.model = base.pinned;
     engine.send(&Request::Train(Box::new(TrainRequest {
         recipe,
         base: base.folder,
+        inputs,
+        cache,
         output: output.clone(),
         supervision: None,
     })));

@@ -45,6 +45,8 @@ def test_schemathesis_finds_no_server_error_and_no_reply_that_breaks_the_documen
         "--suppress-health-check=all",
         "--exclude-operation-id=follow_experiment",
         "--exclude-operation-id=revoke_key",
+        # It would call made-up addresses.
+        "--exclude-operation-id=import_dataset",
     ]
     # Once with made-up ids, and once with real ones for everything but deleting.
     real = "".join(

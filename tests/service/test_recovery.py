@@ -225,6 +225,59 @@ def test_a_checkpoint_that_the_store_damaged_gives_way_to_the_one_before(start, 
     assert "is damaged" in runs.log(experiment)
 
 
+def test_a_passing_fault_in_the_store_or_the_database_costs_no_step(start, project, unbroken):
+    cluster = start(LUTHIER_RETRY_LIMIT="1")
+    api, runs, blobs = cluster.api, Runs(cluster.api, project), cluster.data / "blobs"
+    experiment = runs.submit(LONG_RUN)
+    runs.saved(experiment)
+    cluster.sql("ALTER TABLE experiments.updates RENAME TO away")
+    until(lambda: "a report was refused" in (cluster.data / "logs/trainer.log").read_text())
+    cluster.sql("ALTER TABLE experiments.away RENAME TO updates")
+    api.post(f"experiments/{experiment}/pause")
+    assert api.at_rest(experiment)["attempts"] == 1
+
+    # The volume is not mounted when the platform starts.
+    cluster.__exit__()
+    real = blobs.rename(blobs.with_name("real"))
+    blobs.mkdir()
+    cluster.__enter__()
+    assert api.http.post("datasets", files={"file": ("a.csv", b"a")}).status_code == 503
+    real.rename(blobs)
+
+    stored = cluster.sql("SELECT blob FROM experiments.files WHERE path LIKE '%safetensors'")
+    hidden = [(blobs / key).rename(blobs / f"{key}.hidden") for (key,) in stored]
+    api.post(f"experiments/{experiment}/resume")
+    assert "none of its checkpoints" in api.at_rest(experiment)["error"]
+    for blob in hidden:
+        blob.rename(blob.with_suffix(""))
+    api.post(f"experiments/{experiment}/retry")
+    runs.assert_same_as(experiment, unbroken())
+    assert "went back" not in runs.log(experiment)
+
+
+def test_a_run_is_not_extended_on_other_data_and_a_worker_s_own_fault_does_not_fail_it(start, project):
+    cluster = start("--no-worker")
+    api, run = cluster.api, project.train()
+    project.write_rows([{"prompt": "the neck", "answer": "no"}])
+    extended = api.post(f"experiments/{api.cli('experiments', 'upload', run)[0]['id']}/extend", {"steps": 2})["id"]
+    cluster.worker("unfit", allow_folder=cluster.folder / "absent")
+    api.when(extended, lambda state: state["attempts"] == 2)
+    cluster.worker("fit")
+    assert "tokens differ" in api.at_rest(extended)["error"]
+
+
+def test_a_copied_backup_starts_but_not_without_its_secret(start, tmp_path):
+    first = start("--no-worker")
+    dataset = first.api.upload("a.csv", b"a,b\n1,2")
+    assert first.api.http.delete(f"datasets/{dataset['id']}", params={"dry_run": True}).status_code == 422
+    first.__exit__()
+    for name in ("postgres", "blobs"):
+        shutil.copytree(first.data / name, tmp_path / "copy/data" / name)
+    assert "secret is missing" in driver.run("up", "--data-dir", tmp_path / "copy/data", "--port=0").stderr
+    shutil.copy(first.data / "secret", tmp_path / "copy/data")
+    assert start("--no-worker", name="copy").api.http.get(f"datasets/{dataset['id']}/content").content == b"a,b\n1,2"
+
+
 def test_nats_can_be_restarted_and_wiped_during_a_run(start, project, unbroken, receiver):
     cluster = start("--allow-network=127.0.0.1")
     api, runs = cluster.api, Runs(cluster.api, project)

@@ -3,6 +3,7 @@
 mod access;
 mod datasets;
 mod experiments;
+mod importing;
 mod results;
 mod runs;
 mod submit;
@@ -17,7 +18,6 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
-use comfy_table::{Table, presets};
 use indicatif::ProgressBar;
 use jiff::{Timestamp, tz::TimeZone};
 use luthier_api::{Client, Problem, Transfer};
@@ -25,7 +25,7 @@ use luthier_protocol::BadInput;
 use serde::Serialize;
 
 use crate::{
-    progress::{bar, printable},
+    progress::{bar, printable, table},
     up::Home,
 };
 
@@ -39,9 +39,9 @@ pub enum Command {
     /// List, follow, compare and control experiments
     #[command(subcommand)]
     Experiments(experiments::Command),
-    /// Upload and manage data files
+    /// Upload, import, inspect and manage datasets
     #[command(subcommand)]
-    Datasets(datasets::Command),
+    Datasets(Box<datasets::Command>),
     /// List the workers' devices
     Workers,
     /// Manage API keys
@@ -79,7 +79,7 @@ pub async fn run(command: Command, json: bool) -> Result<ExitCode> {
     let outcome = match command {
         Command::Submit(arguments) => submit::run(&server, arguments).await,
         Command::Experiments(command) => experiments::run(&server, command).await,
-        Command::Datasets(command) => datasets::run(&server, command).await.map(|()| ExitCode::SUCCESS),
+        Command::Datasets(command) => datasets::run(&server, *command).await.map(|()| ExitCode::SUCCESS),
         Command::Workers => access::workers(&server).await.map(|()| ExitCode::SUCCESS),
         Command::Keys(command) => access::keys(&server, command).await.map(|()| ExitCode::SUCCESS),
         Command::Projects(command) => access::projects(&server, command).await.map(|()| ExitCode::SUCCESS),
@@ -144,15 +144,6 @@ impl Server {
         }
         Ok(())
     }
-}
-
-fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table
-        .load_style(presets::NOTHING)
-        .add_rows(rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
 }
 
 /// Labels and values, without those that are empty.

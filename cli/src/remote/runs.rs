@@ -7,27 +7,27 @@ use luthier_api::{Client, Experiment, FileQuery, IDEMPOTENCY_KEY, Page, RunFile,
 use luthier_protocol::{BadInput, Checkpoints, RunFolder, atomic};
 use reqwest::{Method, multipart::Form};
 
-use super::{
-    datasets::{ensure_new, file_part},
-    submit::upload_files,
-    transfer_bar,
-};
+use super::{datasets::ensure_new, importing::file_part, submit::make_datasets, transfer_bar};
 use crate::progress::log;
 
 pub async fn upload(client: &Client, folder: &Path, options: SubmitOptions) -> Result<Experiment> {
     let run = RunFolder::new(folder);
-    let mut recipe = run
+    let recipe = run
         .recipe()
         .and_then(|recipe| recipe.with_context(|| format!("{} is not a run folder", folder.display())))
         .bad_input()?;
     // No engine may change it meanwhile.
     let _lock = run.lock().bad_input()?;
     let mut document = serde_json::json!(recipe);
-    match recipe.data.sources().into_iter().find(|(_, file)| !file.exists()) {
-        Some((_, file)) => {
-            log(&format!("warning: {} is gone, so the experiment cannot be resumed or extended", file.display()))
-        }
-        None => upload_files(client, &mut document).await?,
+    let paths = recipe
+        .data
+        .places()
+        .into_iter()
+        .filter(|(_, place)| place.is_path())
+        .flat_map(|(_, place)| [place.from, place.source, place.target]);
+    match paths.flatten().find(|path| !Path::new(path).exists()) {
+        Some(path) => log(&format!("warning: {path} is gone, so the experiment cannot be resumed or extended")),
+        None => make_datasets(client, &mut document, options.secret.as_deref()).await?,
     }
     let sized = |(path, file): (String, _)| Ok((path, fs::metadata(&file)?.len(), file));
     let files: Vec<(_, _, std::path::PathBuf)> =
@@ -37,7 +37,7 @@ pub async fn upload(client: &Client, folder: &Path, options: SubmitOptions) -> R
         progress.reset();
         let mut form = Form::new().text("recipe", document.to_string());
         for (path, bytes, file) in &files {
-            form = form.part("file", file_part(file, path, *bytes, &on_transfer).await?);
+            form = form.part("file", file_part(file, path, *bytes, &on_transfer));
         }
         let request = client.request(Method::POST, &["experiments", "import"]).query(&options);
         client.exchange(request.header(IDEMPOTENCY_KEY, &key).multipart(form)).await

@@ -7,11 +7,11 @@ use clap::Args;
 use indicatif::HumanCount;
 use luthier_api::{Client, Experiment, Level, RecipeCheck, Status, SubmitOptions, Update};
 use luthier_protocol::BadInput;
-use luthier_recipe::is_dataset_id;
+use luthier_recipe::Place;
 use reqwest::Method;
 use serde_json::Value;
 
-use super::{Server, datasets, or_blank, size};
+use super::{Server, importing, or_blank, size};
 use crate::{
     data::bracketed,
     progress::{TrainingDisplay, log},
@@ -26,7 +26,7 @@ pub struct Options {
     /// May be repeated
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
-    /// The stored secret that holds a Hub token, for a private or gated model
+    /// The stored secret with the credentials for a private model, and for data that is imported
     #[arg(long, value_name = "NAME")]
     secret: Option<String>,
 }
@@ -53,7 +53,7 @@ pub struct Arguments {
 
 pub async fn run(server: &Server, Arguments { recipe, options, wait, check }: Arguments) -> Result<ExitCode> {
     let (client, mut document) = (&server.client, recipe.load_document()?);
-    upload_files(client, &mut document).await?;
+    make_datasets(client, &mut document, options.secret.as_deref()).await?;
     let request = client.request(Method::POST, if check { &["experiments", "check"] } else { &["experiments"] });
     let request = request.query(&SubmitOptions::from(options)).json(&document);
     if check {
@@ -62,13 +62,27 @@ pub async fn run(server: &Server, Arguments { recipe, options, wait, check }: Ar
     started(server, client.call(request).await?, wait).await
 }
 
-/// Puts datasets in the place of a checked recipe's files. Its other defaults stay open, for clones to change.
-pub async fn upload_files(client: &Client, document: &mut Value) -> Result<()> {
-    let mut data = luthier_recipe::from_value(document.clone())?.data;
-    let encoding = data.encoding.clone();
-    for (key, file) in data.sources().into_iter().filter(|(_, file)| !is_dataset_id(&file.to_string_lossy())) {
-        document["data"][key.trim_start_matches("data.")] =
-            datasets::upload(client, file, encoding.clone()).await?.id.into();
+/// Puts datasets in the place of a checked recipe's other sources. Its defaults stay open, for clones to change.
+pub async fn make_datasets(client: &Client, document: &mut Value, secret: Option<&str>) -> Result<()> {
+    let data = luthier_recipe::from_value(document.clone())?.data;
+    let mut numbers = std::collections::HashMap::new();
+    for (key, place) in data.places() {
+        let number: usize = *numbers.entry(key).and_modify(|number| *number += 1).or_default();
+        let reading = place.reading(&data.reading);
+        let id = match place.is_path() {
+            _ if place.dataset_id().is_some() => continue,
+            true => importing::upload(client, &Place { split: None, ..place.clone() }, &reading, None).await?.id,
+            false => importing::import(client, &place, &reading, None, secret.map(Into::into)).await?.id,
+        };
+        let sources = &mut document["data"][key.trim_start_matches("data.")];
+        let source = if sources.is_array() { &mut sources[number] } else { sources };
+        match source.as_object_mut() {
+            Some(keys) => {
+                keys.retain(|key, _| ["split", "weight", "columns"].contains(&key.as_str()));
+                keys.insert("from".into(), id.into());
+            }
+            None => *source = id.into(),
+        }
     }
     Ok(())
 }

@@ -55,10 +55,10 @@ pub struct Arguments {
     /// A folder, or s3://BUCKET/PREFIX [default: DIR/blobs]
     #[arg(long, env = "LUTHIER_BLOBS", value_name = "PLACE")]
     blobs: Option<String>,
-    /// Folders in which a recipe may name a model, separated by commas
+    /// Folders in which callers may name a model or data, separated by commas
     #[arg(long, env = "LUTHIER_ALLOW_FOLDER", value_delimiter = ',', value_name = "DIR")]
     allow_folder: Vec<String>,
-    /// Private addresses that webhooks may call, as in 10.0.0.0/8
+    /// Private addresses that webhooks and imports may call, as in 10.0.0.0/8
     #[arg(long, env = "LUTHIER_ALLOW_NETWORK", value_delimiter = ',', value_name = "CIDR")]
     allow_network: Vec<String>,
     /// Start no worker on this machine
@@ -115,6 +115,14 @@ impl Platform {
         let reachable =
             if gateway.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, gateway.port()).into() } else { gateway };
         let url = format!("http://{reachable}");
+        let is_secret_lost = home.path("postgres/data").exists()
+            && !home.path("secret").exists()
+            && env::var_os("LUTHIER_SECRET").is_none();
+        if is_secret_lost {
+            let advice = "without it stored secrets are lost, and webhooks' signatures change; restore it, or set a new LUTHIER_SECRET";
+            return Err(anyhow::anyhow!("{} is missing: {advice}", home.path("secret").display())).bad_input();
+        }
+        let secret = home.secret("LUTHIER_SECRET", "secret")?;
         let database_url =
             arguments.database_url.clone().map_or_else(|| servers::postgres(home, &mut processes, &mut sockets), Ok)?;
         let nats_url =
@@ -124,7 +132,7 @@ impl Platform {
             ("LUTHIER_DATABASE_URL", database_url.clone()),
             ("LUTHIER_NATS_URL", nats_url.clone()),
             ("LUTHIER_BLOBS", arguments.blobs.clone().unwrap_or(place("blobs"))),
-            ("LUTHIER_SECRET", home.secret("LUTHIER_SECRET", "secret")?),
+            ("LUTHIER_SECRET", secret),
             ("LUTHIER_API_KEY", home.secret("LUTHIER_API_KEY", Home::ADMIN_KEY)?),
             ("LUTHIER_WORKER_TOKEN", home.secret("LUTHIER_WORKER_TOKEN", "worker.token")?),
             ("LUTHIER_URL", url.clone()),

@@ -3,7 +3,7 @@
 use std::{
     env, fs,
     net::SocketAddr,
-    os::unix::fs::chown,
+    os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use luthier_protocol::{atomic, launch::tools_folder};
 use rustix::process::Signal;
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use super::{
     Home,
@@ -90,6 +91,14 @@ pub fn postgres(home: &Home, processes: &mut Vec<Process>, sockets: &mut Option<
             Ok(())
         })?;
     }
+    // A backup may have been copied back under another owner.
+    if let Some([user, group]) = account.filter(|[user, _]| data.metadata().is_ok_and(|data| data.uid() != *user)) {
+        WalkDir::new(&data)
+            .contents_first(true)
+            .into_iter()
+            .try_for_each(|entry| lchown(entry?.path(), Some(user), Some(group)))?;
+    }
+    fs::set_permissions(&data, fs::Permissions::from_mode(0o700))?;
     let is_plain = |path: &str| path.len() <= LONGEST_SOCKET_FOLDER && !path.contains([',', '"']);
     let socket = if folder.to_str().is_some_and(is_plain) {
         folder

@@ -57,7 +57,7 @@ pub struct Secret {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewWebhook {
-    #[schema(format = "uri", max_length = 2000)]
+    #[schema(format = "uri", max_length = 8000)]
     pub url: String,
     /// Event types, such as `luthier.experiment.succeeded`. Every type when empty.
     #[serde(default)]

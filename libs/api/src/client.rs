@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use eventsource_stream::Eventsource;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
 use reqwest::{
     Body, Method, RequestBuilder, Response, Url,
     header::{HeaderMap, HeaderName, HeaderValue, RANGE},
@@ -165,10 +165,10 @@ impl Client {
     }
 
     /// The first `bytes` of a file, as a streamed body.
-    pub async fn file_body(path: &Path, bytes: u64, on_transfer: Transfer) -> Result<Body> {
-        let file = File::open(path).await.with_context(|| format!("cannot read {}", path.display()))?;
-        let chunks = ReaderStream::with_capacity(file.take(bytes), CHUNK_BYTES);
-        Ok(Body::wrap_stream(chunks.inspect_ok(move |chunk| on_transfer(chunk.len() as u64))))
+    pub fn file_body(path: &Path, bytes: u64, on_transfer: Transfer) -> Body {
+        let chunks =
+            File::open(path.to_owned()).map_ok(move |file| ReaderStream::with_capacity(file.take(bytes), CHUNK_BYTES));
+        Body::wrap_stream(chunks.try_flatten_stream().inspect_ok(move |chunk| on_transfer(chunk.len() as u64)))
     }
 
     /// Writes an answer of `bytes` bytes to `path`, going on from where a connection broke, and checks its BLAKE3.

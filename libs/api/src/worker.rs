@@ -4,7 +4,7 @@ use luthier_protocol::{Event, Failure, Summary};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Dataset, Device, RunFile};
+use crate::{DatasetFile, Device, RunFile};
 
 pub const PREFIX: &str = "/worker/v1";
 /// Carries the attempt's token on every call under `attempt/`.
@@ -15,7 +15,7 @@ pub const STALE: u16 = 410;
 /// Announces a device and, unless it is busy, waits a while for a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {
-    /// Random, and kept in the worker's folder, so that it outlasts a restart.
+    /// Of the worker's folder and its host's boot, so that it outlasts the worker's restart.
     pub identity: String,
     pub device: Device,
     /// Equal for two workers exactly where they share the device.
@@ -31,7 +31,8 @@ pub struct Assignment {
     pub project: String,
     pub recipe: Value,
     pub hub_token: Option<String>,
-    pub datasets: Vec<Dataset>,
+    /// Each dataset's files, by its id.
+    pub datasets: std::collections::BTreeMap<String, Vec<DatasetFile>>,
     /// The run folder as it was last committed.
     pub files: Vec<StoredFile>,
 }

@@ -5,7 +5,7 @@ use std::{path::Path, rc::Rc};
 use anyhow::{Result, anyhow, bail, ensure};
 use luthier_arch::TensorLayout;
 use luthier_models::{Cache, Decoder, Lora};
-use luthier_prompts::{ChatFormat, FormatOptions};
+use luthier_prompts::{ChatFormat, FormatOptions, ensure_in_vocabulary};
 use luthier_protocol::{BadInput, Event, Failure, LoadRequest, Request, Sampling};
 use luthier_tables::Message;
 use luthier_tensors::{catch, with_bytes};
@@ -16,7 +16,7 @@ use crate::{
     caller::{Caller, emit},
     generate::generate,
     hardware::Hardware,
-    model::{Model, ensure_in_vocabulary},
+    model::Model,
     sampling,
 };
 

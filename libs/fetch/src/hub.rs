@@ -41,8 +41,6 @@ pub struct Download {
 pub struct Access {
     pub cache: PathBuf,
     pub token: Option<String>,
-    /// Without them, the model's config and tokenizer alone are fetched.
-    pub weights: bool,
 }
 
 /// The folder within a cache that holds every revision of a model.
@@ -50,15 +48,16 @@ pub fn cache_entry(id: &str) -> String {
     format!("models--{}", id.replace('/', "--"))
 }
 
-/// The snapshot's folder and its commit.
+/// The snapshot's folder and its commit. Without `weights`, the config and tokenizer alone are fetched.
 pub fn fetch(
     id: &str,
     revision: &str,
     access: Option<Access>,
+    weights: bool,
     on_download: impl Fn(Download) + Send + Sync + 'static,
 ) -> Result<(PathBuf, String)> {
     let root = access.as_ref().map_or_else(hf_hub::resolve_cache_dir, |access| access.cache.clone());
-    let (cache, weights) = (root.join(cache_entry(id)), access.as_ref().is_none_or(|access| access.weights));
+    let cache = root.join(cache_entry(id));
     let reference = cache.join("refs").join(revision);
     let snapshot = |commit: &str| (cache.join("snapshots").join(commit), commit.to_owned());
     let known_commit =

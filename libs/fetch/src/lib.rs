@@ -1,14 +1,17 @@
-//! Finds a model: in a folder, in the standard Hugging Face cache, or on the Hub.
+//! Finds a model: in a folder, in the standard Hugging Face cache, or on the Hub. `data` fetches datasets.
 
-mod cache;
+pub mod data;
 mod hub;
+pub mod network;
+mod server;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-pub use cache::{Cache, Held, Source};
 pub use hub::{Download, is_transient};
+pub use network::Network;
+pub use server::{Source, allowed_path};
 
 pub struct Model {
     pub folder: PathBuf,
@@ -23,17 +26,23 @@ pub fn find(reference: &str, on_download: impl Fn(Download) + Send + Sync + 'sta
         let folder = path.canonicalize()?;
         return Ok(Model { pinned: folder.to_string_lossy().into_owned(), folder });
     }
-    from_hub(reference, None, on_download)
+    from_hub(reference, None, true, on_download)
+}
+
+/// The folder of a Hub model, which may hold no more than its config and tokenizer.
+pub fn find_without_weights(reference: &str) -> Result<PathBuf> {
+    Ok(from_hub(reference, None, false, drop)?.folder)
 }
 
 /// Without `access`, the user's own cache and token serve.
 fn from_hub(
     reference: &str,
     access: Option<hub::Access>,
+    weights: bool,
     on_download: impl Fn(Download) + Send + Sync + 'static,
 ) -> Result<Model> {
     let (id, revision) = hub_id(reference)?;
-    let (folder, commit) = hub::fetch(id, revision, access, on_download)?;
+    let (folder, commit) = hub::fetch(id, revision, access, weights, on_download)?;
     Ok(Model { folder, pinned: format!("{id}@{commit}") })
 }
 

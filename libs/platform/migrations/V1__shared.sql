@@ -31,3 +31,6 @@ CREATE TABLE idempotency (
     created_at timestamptz NOT NULL DEFAULT now()
 );
 CREATE INDEX ON idempotency (created_at);
+
+-- Has a row once a folder has been marked as the blob store. After that, a folder without the mark is the wrong one.
+CREATE TABLE blob_folder (marked boolean PRIMARY KEY);

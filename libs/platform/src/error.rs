@@ -28,6 +28,16 @@ impl ApiError {
         Self::fields(vec![FieldError { field: field.into(), message: format!("{message:#}") }])
     }
 
+    /// From a recipe's check, which gives a line for each problem, starting with its key where it has one.
+    pub fn of_keys(error: anyhow::Error) -> Self {
+        let problem = |line: &str| {
+            let (field, message) =
+                line.trim().split_once(": ").filter(|(field, _)| !field.contains(' ')).unwrap_or(("", line.trim()));
+            FieldError { field: field.into(), message: message.into() }
+        };
+        Self::fields(format!("{error:#}").split("\n  ").take(50).map(problem).collect())
+    }
+
     pub fn fields(errors: Vec<FieldError>) -> Self {
         let mut error = Self::new(422, errors.iter().map(FieldError::to_string).collect::<Vec<_>>().join("\n"));
         error.problem.errors = errors;

@@ -39,6 +39,11 @@ impl<T: DeserializeOwned> FromRequest for Body<T> {
 
 pub struct Query<T>(pub T);
 
+/// For a route that takes no parameters, and must not ignore any.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoQuery {}
+
 impl<T: DeserializeOwned> FromRequest for Query<T> {
     type Error = ApiError;
     type Future = Ready<ApiResult<Self>>;

@@ -22,7 +22,7 @@ pub use caller::Caller;
 pub use database::{Database, Sql};
 pub use error::{ApiError, ApiResult, Found};
 pub use idempotency::Idempotency;
-pub use input::{Body, JSON_BYTES, Query, ensure_field, ensure_name, ensure_word, next_part, read_limited};
+pub use input::{Body, JSON_BYTES, NoQuery, Query, ensure_field, ensure_name, ensure_word, next_part, read_limited};
 pub use paging::Paging;
 pub use peer::Peer;
 pub use secret::{Credential, Secret};

@@ -25,6 +25,10 @@ impl<K: Serialize + DeserializeOwned> Paging<K> {
         Ok(Self { after: cursor.map(decode).transpose()?, wanted: i64::from(limit) + 1 })
     }
 
+    pub fn cursor(key: &K) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key).to_string())
+    }
+
     pub fn page<R, T>(
         &self,
         mut rows: Vec<R>,
@@ -33,10 +37,7 @@ impl<K: Serialize + DeserializeOwned> Paging<K> {
     ) -> ApiResult<Page<T>> {
         let has_more = rows.len() as i64 >= self.wanted;
         rows.truncate(self.wanted as usize - 1);
-        let next = rows
-            .last()
-            .filter(|_| has_more)
-            .map(|last| BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(key(last)).to_string()));
+        let next = rows.last().filter(|_| has_more).map(|last| Self::cursor(&key(last)));
         Ok(Page { items: rows.iter().map(item).collect::<ApiResult<_>>()?, next })
     }
 }

@@ -94,6 +94,16 @@ impl Peer {
         Err(response.json::<Problem>().await.map_err(broken)?.into())
     }
 
+    pub async fn json<T: serde::de::DeserializeOwned>(
+        &self,
+        method: Method,
+        target: &str,
+        caller: &Caller,
+    ) -> ApiResult<T> {
+        Ok(serde_json::from_slice(&self.call(method, target, Some(caller), |request| request).await?)
+            .map_err(anyhow::Error::from)?)
+    }
+
     /// Streams a peer's answer on to this service's caller, for as long as `may_go_on` before each chunk.
     pub fn pass_back(response: Response, may_go_on: impl AsyncFn() -> bool + 'static) -> HttpResponse {
         let status = StatusCode::from_u16(response.status().as_u16()).unwrap_or(StatusCode::BAD_GATEWAY);

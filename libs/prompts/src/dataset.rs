@@ -1,196 +1,218 @@
-//! A recipe's data: read, split, and labelled in the base model's format.
+//! A recipe's data, ready to train on: each source tokenised once into the cache, then split and mixed.
 
 use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
+    fs::{self, File},
+    path::Path,
+    rc::Rc,
+    time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
-use luthier_recipe::{Recipe, Validation};
-use luthier_tables::{Conversation, Conversations, Role, Skipped, Table};
-use rayon::prelude::*;
+use anyhow::{Context, Result, ensure};
+use luthier_protocol::{Cache, Held, atomic};
+use luthier_recipe::{Recipe, Task, Validation};
+use luthier_tables::{DataFile, Input, Inputs, Record, Report, describe_overlap, hold_out, mix, read_records};
 
-use crate::{ChatFormat, FormatOptions, Labelled, format::is_reasoned};
+use crate::{
+    ChatFormat, Example, FormatOptions, Labeller, is_reasoned,
+    store::{Store, StoreWriter},
+};
 
-/// Rows tokenised at a time, which bounds the tokens in memory.
-const BLOCK_ROWS: usize = 1024;
-const LINES_SHOWN: usize = 8;
+pub struct Preparation<'a> {
+    /// With `data.max_length` resolved.
+    pub recipe: &'a Recipe,
+    pub inputs: &'a Inputs,
+    pub base: &'a Path,
+    pub vocabulary: usize,
+    /// The date that templates print, in seconds since 1970.
+    pub now: Option<i64>,
+    pub cache: &'a Cache,
+    /// Called often while there is work, with a source's name and its rows so far. An error ends the work.
+    pub on_progress: &'a dyn Fn(&str, usize) -> Result<()>,
+}
 
 pub struct Dataset {
     pub format: ChatFormat,
-    pub train: Part,
-    pub validation: Option<Part>,
+    pub train: Rows,
+    pub validation: Option<Rows>,
+    pub warnings: Vec<String>,
+    /// Of the tokens and labels, their sides and their order.
+    pub hash: String,
+    /// In all sources, each row once.
+    pub tokens: u64,
+    /// Whether nothing had to be tokenised.
+    pub was_cached: bool,
 }
 
-/// The training or the validation rows.
-pub struct Part {
-    name: &'static str,
-    path: PathBuf,
-    conversations: Vec<Conversation>,
-    skipped: Vec<Skipped>,
-    notes: Vec<String>,
+pub struct Rows {
+    stores: Rc<[Store]>,
+    /// A store, and a row of it.
+    places: Vec<[u32; 2]>,
 }
 
-pub struct Example {
-    pub conversation: Conversation,
-    pub labelled: Labelled,
+impl Rows {
+    pub fn count(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn get(&self, row: usize) -> Result<Example> {
+        let [store, row] = self.places[row];
+        self.stores[store as usize].row(row as usize)
+    }
+
+    pub fn longest_sequence(&self) -> usize {
+        self.stores.iter().map(|store| store.summary.longest_sequence).max().unwrap_or(0)
+    }
 }
 
-/// What the user should know about a part's rows.
-pub struct Report(pub Vec<String>);
+/// A source, and what tells its rows from any others.
+struct Source<'a> {
+    input: &'a Input,
+    limit: Option<usize>,
+    identity: String,
+    /// When each file was last changed.
+    versions: Vec<std::time::SystemTime>,
+}
 
-impl Dataset {
-    /// `now` is the date that templates print, in seconds since 1970.
-    pub fn read(recipe: &Recipe, base: &Path, now: Option<i64>) -> Result<Self> {
-        Self::read_with(recipe, base, now, |path, limit| {
-            luthier_tables::read(path, recipe.data.encoding.as_deref(), limit)
+fn versions(input: &Input) -> Result<Vec<std::time::SystemTime>> {
+    let modified = |file: &luthier_tables::Stored| fs::metadata(&file.path)?.modified();
+    input
+        .files
+        .iter()
+        .flat_map(DataFile::stored)
+        .map(|file| modified(file).with_context(|| format!("cannot read {}", file.name)))
+        .collect()
+}
+
+impl Preparation<'_> {
+    pub fn run(&self) -> Result<Dataset> {
+        let (&Self { recipe, inputs, now, .. }, data) = (self, &self.recipe.data);
+        let limited = inputs
+            .train
+            .iter()
+            .map(|input| (input, data.limit))
+            .chain(inputs.validation.iter().map(|input| (input, data.validation_limit)));
+        let sources = limited.map(|(input, limit)| self.identify(input, limit)).collect::<Result<Vec<_>>>()?;
+        let thinking =
+            || sources[..inputs.train.len()].iter().try_fold(false, |found, source| Ok(found || self.reasons(source)?));
+        let options = FormatOptions { system_prompt: data.system_prompt.as_deref(), thinking: Some(&thinking), now };
+        let (format, mut was_cached) = (ChatFormat::read(self.base, &options)?, true);
+        let stores: Rc<[Store]> =
+            sources.iter().map(|source| self.store(source, &format, &mut was_cached)).collect::<Result<_>>()?;
+        let mut warnings: Vec<_> = stores.iter().flat_map(|store| store.summary.report.warnings()).collect();
+        warnings.dedup();
+
+        let (mut keys, mut hasher) = (Vec::new(), blake3::Hasher::new());
+        for store in stores.iter() {
+            store.each_entry(|entry| {
+                keys.extend(data.validation.get().map(|_| entry.keys()));
+                hasher.update(&entry.hash.to_le_bytes());
+            })?;
+        }
+        let places = |store: usize| (0..stores[store].summary.rows as u32).map(move |row| [store as u32, row]);
+        let mut train: Vec<Vec<_>> = (0..inputs.train.len()).map(|store| places(store).collect()).collect();
+        let mut validation: Vec<_> = (inputs.train.len()..stores.len()).flat_map(places).collect();
+        let (mut held, is_text): (Vec<_>, _) =
+            ((0..keys.len()).map(|row| row + validation.len() >= keys.len()).collect(), recipe.task == Task::Text);
+        if let Some(Validation::Share(share)) = data.validation.get() {
+            // Rows past the limit would be of use to neither side.
+            let share = data.validation_limit.map_or(*share, |limit| share.min(limit as f64 / keys.len() as f64));
+            held = hold_out(&keys, share, recipe.training.seed, is_text)?;
+            let mut is_held = held.iter();
+            train.iter_mut().for_each(|rows| validation.extend(rows.extract_if(.., |_| is_held.next() == Some(&true))));
+        }
+        // A text's tail is of the same document as the rest, and no overlap.
+        warnings.extend(describe_overlap(&keys, &held).filter(|_| !is_text || !inputs.validation.is_empty()));
+        drop(keys);
+        validation.truncate(data.validation_limit.unwrap_or(usize::MAX));
+        let train = match inputs.train.iter().map(|input| input.weight).collect::<Option<Vec<_>>>() {
+            Some(weights) => mix(&train.into_iter().zip(weights).collect::<Vec<_>>(), recipe.training.seed)?,
+            None => train.concat(),
+        };
+        [&train, &validation]
+            .iter()
+            .for_each(|places| _ = hasher.update(blake3::hash(bytemuck::cast_slice(places)).as_bytes()));
+        self.cache.trim()?;
+        let rows = |places| Rows { stores: stores.clone(), places };
+        let (hash, tokens) = (hasher.finalize().to_string(), stores.iter().map(|store| store.summary.tokens).sum());
+        Ok(Dataset {
+            format,
+            train: rows(train),
+            validation: data.validation.get().map(|_| rows(validation)),
+            warnings,
+            hash,
+            tokens,
+            was_cached,
         })
     }
 
-    /// `read` gives the first so many rows of a file that the recipe names: the training file, then any other.
-    pub fn read_with(
-        recipe: &Recipe,
-        base: &Path,
-        now: Option<i64>,
-        mut read: impl FnMut(&Path, Option<usize>) -> Result<Table>,
-    ) -> Result<Self> {
-        let data = &recipe.data;
-        let mut train = Part::new("training", &data.train, read(&data.train, data.limit)?, recipe)?;
-        let validation = match data.validation.get() {
-            None => None,
-            Some(Validation::File(path)) => {
-                Some(Part::new("validation", path, read(path, data.validation_limit)?, recipe)?)
-            }
-            Some(Validation::Share(share)) => {
-                let mut held_out = train.split_off(*share, recipe.training.seed)?;
-                held_out.conversations.truncate(data.validation_limit.unwrap_or(usize::MAX));
-                Some(held_out)
-            }
-        };
-        let thinking = train.conversations.iter().flat_map(|conversation| &conversation.messages).any(is_reasoned);
-        let options = FormatOptions { system_prompt: data.system_prompt.as_deref(), thinking: Some(thinking), now };
-        Ok(Self { format: ChatFormat::read(base, &options)?, train, validation })
-    }
-}
-
-impl Part {
-    fn new(name: &'static str, path: &Path, table: Table, recipe: &Recipe) -> Result<Self> {
-        let Conversations { kept, skipped, note } = luthier_tables::conversations(&table.rows, &recipe.data.columns)
-            .with_context(|| format!("cannot train on {}", path.display()))?;
-        let guess = table.guessed_encoding.map(|name| format!("read as {name}; if that is wrong, set data.encoding"));
-        let part = Self {
-            name,
-            path: path.into(),
-            conversations: kept,
-            skipped,
-            notes: guess.into_iter().chain(note).collect(),
-        };
-        part.ensure_rows(part.conversations.len())?;
-        Ok(part)
-    }
-
-    /// Rows that open with the same prompt stay together, so that none is both trained on and scored.
-    fn split_off(&mut self, share: f64, seed: u64) -> Result<Self> {
-        let key = |conversation: &Conversation| {
-            let opening = conversation.messages.iter().find(|message| message.role == Role::User);
-            let text = opening.map_or("", |message| &message.content);
-            *blake3::Hasher::new().update(&seed.to_le_bytes()).update(text.as_bytes()).finalize().as_bytes()
-        };
-        let mut sizes: HashMap<_, usize> = HashMap::new();
-        self.conversations.iter().for_each(|conversation| *sizes.entry(key(conversation)).or_default() += 1);
-        let mut groups: Vec<_> = sizes.into_iter().collect();
-        groups.sort_unstable();
-        let rows = self.conversations.len();
-        let wanted = ((rows as f64 * share).round() as usize).clamp(1, rows.max(2) - 1);
-        let (mut held_keys, mut held) = (Vec::new(), 0);
-        for (key, size) in groups {
-            if held + size <= wanted {
-                held += size;
-                held_keys.push(key);
+    fn identify<'a>(&self, input: &'a Input, limit: Option<usize>) -> Result<Source<'a>> {
+        let (versions, mut identity) =
+            (versions(input)?, format!("{} {:?} {limit:?}", env!("SOURCE_HASH"), self.recipe.task));
+        for file in &input.files {
+            identity += &serde_json::to_string(&(&file.inner_split, &file.reading, file.target.is_some()))?;
+            for stored in file.stored() {
+                (self.on_progress)(&stored.name, 0)?;
+                let hash =
+                    File::open(&stored.path).and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
+                identity +=
+                    &format!("{:?} {}", stored.name, hash.with_context(|| format!("cannot read {}", stored.name))?);
             }
         }
-        let is_held: Vec<bool> = match held {
-            _ if rows < 2 => {
-                bail!("{} has one row, so none can be held out; set `data.validation: none`", self.path.display())
-            }
-            // Where few openings serve every row, they cannot be kept apart: take rows at even steps.
-            _ if held * 2 < wanted => (0..rows).map(|row| (row + 1) * wanted / rows > row * wanted / rows).collect(),
-            _ => self
-                .conversations
-                .iter()
-                .map(|conversation| held_keys.binary_search(&key(conversation)).is_ok())
-                .collect(),
-        };
-        let mut is_held = is_held.into_iter();
-        let conversations = self.conversations.extract_if(.., |_| is_held.next() == Some(true)).collect();
-        Ok(Self { name: "validation", path: self.path.clone(), conversations, skipped: Vec::new(), notes: Vec::new() })
+        Ok(Source { input, limit, identity, versions })
     }
 
-    /// Gives each row that can be labelled to `keep`, in the file's order.
-    pub fn label(
-        mut self,
-        format: &ChatFormat,
-        max_length: usize,
-        mut keep: impl FnMut(Example) -> Result<()>,
-    ) -> Result<Report> {
-        let (mut kept, mut shortened) = (0, Vec::new());
-        let mut rest = std::mem::take(&mut self.conversations).into_iter().peekable();
-        while rest.peek().is_some() {
-            let block: Vec<_> = rest.by_ref().take(BLOCK_ROWS).collect();
-            let results: Vec<_> = block.par_iter().map(|row| format.label(&row.messages, max_length)).collect();
-            for (conversation, result) in block.into_iter().zip(results) {
-                match result {
-                    Ok(labelled) => {
-                        kept += 1;
-                        shortened.extend(labelled.shortened.then_some(conversation.line));
-                        keep(Example { conversation, labelled })?;
-                    }
-                    Err(error) => self.skipped.push(Skipped { line: conversation.line, reason: format!("{error:#}") }),
-                }
-            }
-        }
-        self.ensure_rows(kept)?;
-        let mut notes = [self.notes.clone(), self.skip_notes()].concat();
-        if !shortened.is_empty() {
-            notes.push(format!(
-                "shortened {} of {kept} {} rows to data.max_length, {max_length} tokens ({})",
-                shortened.len(),
-                self.name,
-                lines(&shortened)
-            ));
-        }
-        let file = self.path.file_name().unwrap_or_default().to_string_lossy();
-        Ok(Report(notes.iter().map(|note| format!("{file}: {note}")).collect()))
+    fn entry(&self, identity: &str) -> Result<Held> {
+        self.cache.hold("tokens", &blake3::hash(identity.as_bytes()).to_hex())
     }
 
-    fn ensure_rows(&self, usable: usize) -> Result<()> {
-        anyhow::ensure!(
-            usable > 0,
-            "{} has no usable {} rows: {}",
-            self.path.display(),
-            self.name,
-            self.skip_notes().join("; ")
-        );
+    fn read(&self, source: &Source, report: &mut Report, mut keep: impl FnMut(Record) -> Result<()>) -> Result<()> {
+        let (name, mut rows) = (source.input.name(), 0);
+        read_records(source.input, Some(self.recipe.task.into()), source.limit, report, |record| {
+            rows += 1;
+            (self.on_progress)(&name, rows).and_then(|()| keep(record))
+        })?;
+        ensure!(versions(source.input)? == source.versions, "{name} changed while it was being read");
         Ok(())
     }
 
-    fn skip_notes(&self) -> Vec<String> {
-        let mut by_reason: std::collections::BTreeMap<&str, Vec<usize>> = Default::default();
-        self.skipped.iter().for_each(|row| by_reason.entry(&row.reason).or_default().push(row.line));
-        let note = |(reason, rows): (&str, Vec<usize>)| {
-            format!(
-                "skipped {} {} ({}): {reason}",
-                rows.len(),
-                if rows.len() == 1 { "row" } else { "rows" },
-                lines(&rows)
-            )
-        };
-        by_reason.into_iter().map(note).collect()
+    /// Whether any answer opens with its reasoning.
+    fn reasons(&self, source: &Source) -> Result<bool> {
+        let entry = self.entry(&source.identity)?;
+        let path = entry.folder.join("reasons.json");
+        if let Ok(Some(known)) = luthier_arch::read_optional_json(&path) {
+            return Ok(known);
+        }
+        let mut found = false;
+        self.read(source, &mut Report::default(), |record| {
+            found |= is_reasoned(&record);
+            Ok(())
+        })?;
+        // Another run may be writing the same.
+        let _ = atomic::write_json(&path, &found);
+        Ok(found)
     }
-}
 
-fn lines(numbers: &[usize]) -> String {
-    let shown: Vec<_> = numbers.iter().take(LINES_SHOWN).map(usize::to_string).collect();
-    let more = if numbers.len() > LINES_SHOWN { ", ..." } else { "" };
-    format!("{} {}{more}", if numbers.len() == 1 { "line" } else { "lines" }, shown.join(", "))
+    fn store(&self, source: &Source, format: &ChatFormat, was_cached: &mut bool) -> Result<Store> {
+        let max_length = self.recipe.data.max_length.context("data.max_length is not resolved")?;
+        let entry = self.entry(&format!("{} {} {max_length} {}", source.identity, format.identity, self.vocabulary))?;
+        // Runs that start together take turns, and the later ones find the work done.
+        let turn = File::create(entry.folder.join("turn"))?;
+        while let Err(fs::TryLockError::WouldBlock) = turn.try_lock() {
+            (self.on_progress)(&source.input.name(), 0)?;
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        if let Some(store) = Store::open(&entry.folder) {
+            return Ok(store);
+        }
+        *was_cached = false;
+        let (mut writer, mut report) = (StoreWriter::new(&entry.folder)?, Report::default());
+        let mut keep = |example| writer.push(&example);
+        let mut labeller = Labeller::new(format, max_length, self.vocabulary, &mut keep);
+        self.read(source, &mut report, |record| labeller.push(record))?;
+        labeller.finish(&mut report)?;
+        report.ensure_usable(&source.input.name())?;
+        let store = writer.finish(report)?;
+        ensure!(store.summary.rows > 0, "{} has too little text to learn from", source.input.name());
+        Ok(store)
+    }
 }

@@ -5,11 +5,12 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use luthier_arch::read_optional_json;
-use luthier_tables::{Message, Role};
+use luthier_tables::{Message, Record, Role, Sample};
 use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
 
 use crate::{
+    encoder::Encoder,
     template::{self, Template},
     tokenizer::TokenizerFiles,
 };
@@ -22,13 +23,18 @@ const THINK: &str = "<think>";
 pub struct FormatOptions<'a> {
     pub system_prompt: Option<&'a str>,
     /// For templates with a thinking switch: whether answers bring their own reasoning. Absent leaves it alone.
-    pub thinking: Option<bool>,
+    pub thinking: Option<&'a dyn Fn() -> Result<bool>>,
     /// Seconds since 1970, for templates that print the date. Absent means now.
     pub now: Option<i64>,
 }
 
 pub struct ChatFormat {
-    pub(crate) tokenizer: Tokenizer,
+    pub(crate) encoder: Encoder,
+    /// Equal only for formats that give the same tokens.
+    pub(crate) identity: String,
+    /// The tokens that open and close a document of plain text.
+    document_start: Option<u32>,
+    pub(crate) document_end: Option<u32>,
     /// Stands alone: every option is written into it, so an export needs no other setting.
     source: String,
     template: Template,
@@ -55,13 +61,13 @@ impl ChatFormat {
         let model_config: Value = read_optional_json(&folder.join("config.json"))?.unwrap_or_default();
         let generation_config: Map<_, _> =
             read_optional_json(&folder.join("generation_config.json"))?.unwrap_or_default();
-        let TokenizerFiles { tokenizer, added_bos, special_tokens, template } =
+        let TokenizerFiles { tokenizer, added_bos, special_tokens, template, identity } =
             TokenizerFiles::read(folder, &model_config)?;
         let eos = special_tokens.get("eos_token").and_then(Value::as_str);
 
         let mut source = template.unwrap_or_else(|| template::plain(added_bos));
         if let Some(thinking) = options.thinking.filter(|_| source.contains("enable_thinking")) {
-            source = template::with_default(&source, "enable_thinking", thinking);
+            source = template::with_default(&source, "enable_thinking", thinking()?);
         }
         if let Some(prompt) = options.system_prompt {
             source = template::with_system_prompt(&source, prompt);
@@ -71,7 +77,7 @@ impl ChatFormat {
         let template = Template::new(&source, &special_tokens, now).with_context(unusable)?;
         let frame = AnswerFrame::probe(&template, &tokenizer, eos).with_context(unusable)?;
         if let Some(prompt) = options.system_prompt {
-            let rendered = template.render(&[Message::new(Role::User, PROBE_PROMPT)], true)?;
+            let rendered = template.render(&[Message::new(Role::User, PROBE_PROMPT)], &[], true)?;
             ensure!(rendered.contains(prompt.trim()), "this model's chat template leaves out system prompts");
         }
         if let Some(eos) = eos.filter(|&eos| eos != frame.end_token && source.contains("eos_token")) {
@@ -91,7 +97,26 @@ impl ChatFormat {
             }
         }
         let base_knows_end = base_stops.contains(&end_id);
-        Ok(Self { tokenizer, source, template, special_tokens, generation_config, frame, stop_ids, base_knows_end })
+        let special_id = |name: &str| tokenizer.token_to_id(special_tokens.get(name)?.as_str()?);
+        let (document_start, document_end) = (special_id("bos_token").filter(|_| added_bos), special_id("eos_token"));
+        let date = source
+            .contains("strftime_now")
+            .then(|| template.render(&[Message::new(Role::User, PROBE_PROMPT)], &[], true));
+        let identity = format!("{identity} {source} {:?}", date.transpose()?);
+        let encoder = Encoder::new(tokenizer, &frame.end_token)?;
+        Ok(Self {
+            encoder,
+            identity,
+            document_start,
+            document_end,
+            source,
+            template,
+            special_tokens,
+            generation_config,
+            frame,
+            stop_ids,
+            base_knows_end,
+        })
     }
 
     /// Writes the tokenizer, template and generation settings, such that Transformers gives the training ids.
@@ -99,8 +124,11 @@ impl ChatFormat {
         let mut settings = self.special_tokens.clone();
         let end_token = Value::from(self.frame.end_token.as_str());
         settings.insert("eos_token".into(), end_token.clone());
-        let pad_id =
-            settings.entry("pad_token").or_insert(end_token).as_str().and_then(|pad| self.tokenizer.token_to_id(pad));
+        let pad_id = settings
+            .entry("pad_token")
+            .or_insert(end_token)
+            .as_str()
+            .and_then(|pad| self.encoder.tokenizer.token_to_id(pad));
         // This class uses tokenizer.json as it is; those of the model families rebuild parts of it.
         settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
         settings.insert("add_bos_token".into(), false.into());
@@ -116,23 +144,40 @@ impl ChatFormat {
             if let [only] = self.stop_ids[..] { json!(only) } else { json!(self.stop_ids) },
         );
 
-        fs::write(folder.join("tokenizer.json"), self.tokenizer.to_string(false).map_err(|error| anyhow!(error))?)?;
+        fs::write(
+            folder.join("tokenizer.json"),
+            self.encoder.tokenizer.to_string(false).map_err(|error| anyhow!(error))?,
+        )?;
         fs::write(folder.join("tokenizer_config.json"), serde_json::to_string_pretty(&settings)?)?;
         fs::write(folder.join("generation_config.json"), serde_json::to_string_pretty(&generation)?)?;
         Ok(fs::write(folder.join("chat_template.jinja"), &self.source)?)
     }
 
     /// The text from which the model answers `messages`.
-    pub fn prompt(&self, messages: &[Message]) -> Result<String> {
-        self.template.render(messages, true)
+    pub fn prompt(&self, messages: &[Message], tools: &[Value]) -> Result<String> {
+        self.template.render(messages, tools, true)
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+        self.encoder.encode(text)
+    }
+
+    /// The ids of a text that does not stand alone, to which some tokenizers would add a space.
+    pub(crate) fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
+        let led = self.encode(&format!("\n{text}"))?;
+        led.strip_prefix(&self.encode("\n")?[..]).map_or_else(|| self.encode(text), |own| Ok(own.into()))
+    }
+
+    pub(crate) fn document_piece(&self, text: &str, continues: bool) -> Result<Vec<u32>> {
+        if continues {
+            self.encode_within(text)
+        } else {
+            Ok(self.document_start.into_iter().chain(self.encode(text)?).collect())
+        }
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer.decode(ids, false).map_err(|error| anyhow!(error))
+        self.encoder.tokenizer.decode(ids, false).map_err(|error| anyhow!(error))
     }
 
     /// A sequence's text in runs, each with whether it is learned.
@@ -147,16 +192,21 @@ impl ChatFormat {
     }
 
     /// What the model must write after `prompt` to give the last of `messages`, through its end token.
-    pub(crate) fn completion(&self, prompt: &str, messages: &[Message]) -> Result<String> {
+    pub(crate) fn completion(&self, prompt: &str, messages: &[Message], tools: &[Value]) -> Result<String> {
         let AnswerFrame { lead, closing, end_token } = &self.frame;
-        let mut answer = messages.last().map_or("", |message| &message.content);
-        let rendered = self.template.render(messages, false)?;
+        let last = messages.last().context("it has no messages")?;
+        let (mut answer, rendered) = (last.content.as_str(), self.template.render(messages, tools, false)?);
+        let own = rendered
+            .strip_prefix(prompt)
+            .and_then(|rest| Some(&rest[..rest.rfind(end_token.as_str())? + end_token.len()]));
+        ensure_tools_are_shown(messages, tools, prompt, own.unwrap_or_default())?;
         // The template's own rendering has its trimming and spacing, but some drop the reasoning or add to it.
-        if let Some(rest) = rendered.strip_prefix(prompt)
-            && let Some(end) = rest.rfind(end_token.as_str())
-            && without_spaces(&rest[..end + end_token.len()]).eq(without_spaces(answer).chain(without_spaces(closing)))
-        {
-            return Ok(rest[..end + end_token.len()].to_owned());
+        let is_faithful = |own: &&str| {
+            own.strip_suffix(closing.as_str()) == Some(answer)
+                || without_spaces(own).eq(without_spaces(answer).chain(without_spaces(closing)))
+        };
+        if let Some(own) = own.filter(|own| !last.tool_calls.is_empty() || is_faithful(own)) {
+            return Ok(own.into());
         }
         if prompt.trim_end().ends_with(THINK) {
             answer = answer.trim_start().strip_prefix(THINK).map_or(answer, str::trim_start);
@@ -168,7 +218,7 @@ impl ChatFormat {
 impl AnswerFrame {
     fn probe(template: &Template, tokenizer: &Tokenizer, eos: Option<&str>) -> Result<Self> {
         let exchange = [Message::new(Role::User, PROBE_PROMPT), Message::new(Role::Assistant, PROBE_ANSWER)];
-        let (prompt, whole) = (template.render(&exchange[..1], true)?, template.render(&exchange, false)?);
+        let (prompt, whole) = (template.render(&exchange[..1], &[], true)?, template.render(&exchange, &[], false)?);
         ensure!(prompt.contains(PROBE_PROMPT), "it does not print the user's message");
         let (before, after) = whole.rsplit_once(PROBE_ANSWER).context("it does not print the assistant's message")?;
         let lead = before.strip_prefix(&prompt).unwrap_or_default().to_owned();
@@ -183,9 +233,27 @@ impl AnswerFrame {
     }
 }
 
-/// Whether an answer opens with its reasoning.
-pub(crate) fn is_reasoned(message: &Message) -> bool {
-    message.is_learned() && message.content.trim_start().starts_with(THINK)
+/// A template that knows nothing of tools leaves them out without a word.
+fn ensure_tools_are_shown(messages: &[Message], tools: &[Value], prompt: &str, answer: &str) -> Result<()> {
+    let is_in = |text: &str, item: &Value| text.contains(item["function"]["name"].as_str().unwrap_or_default());
+    let Some((last, earlier)) = messages.split_last() else { return Ok(()) };
+    let are_shown =
+        tools.iter().chain(earlier.iter().flat_map(|message| &message.tool_calls)).all(|item| is_in(prompt, item))
+            && last.tool_calls.iter().all(|call| is_in(answer, call));
+    ensure!(
+        are_shown,
+        "this model's chat template leaves out tools or their calls; choose a model that was made for them"
+    );
+    Ok(())
+}
+
+/// Whether one of a row's answers opens with its reasoning.
+pub fn is_reasoned(record: &Record) -> bool {
+    record
+        .sample
+        .iter()
+        .flat_map(Sample::texts)
+        .any(|(text, is_learned)| is_learned && text.trim_start().starts_with(THINK))
 }
 
 fn without_spaces(text: &str) -> impl Iterator<Item = char> {

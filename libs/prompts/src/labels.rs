@@ -5,7 +5,8 @@
 //! it becomes several.
 
 use anyhow::{Result, ensure};
-use luthier_tables::{Message, Role};
+use luthier_tables::{Conversation, Message, Role};
+use serde_json::Value;
 
 use crate::ChatFormat;
 
@@ -29,13 +30,14 @@ struct Exchange {
 
 impl ChatFormat {
     /// `messages` end with an answer. Past `max_length` they lose their oldest turns, then the answer's tail.
-    pub fn label(&self, messages: &[Message], max_length: usize) -> Result<Labelled> {
-        let (last, recent) = self.fitted(messages, max_length)?;
+    pub fn label(&self, Conversation { messages, tools }: &Conversation, max_length: usize) -> Result<Labelled> {
+        let (last, recent) = self.fitted(messages, tools, max_length)?;
         let mut shortened = recent.is_some();
         let messages = recent.as_deref().unwrap_or(messages);
         let earlier = (0..messages.len() - 1).filter(|&index| messages[index].is_learned());
         let mut sequences: Vec<Sequence> = Vec::new();
-        for fitted in earlier.map(|index| self.fitted(&messages[..=index], max_length)).chain([Ok((last, None))]) {
+        for fitted in earlier.map(|index| self.fitted(&messages[..=index], tools, max_length)).chain([Ok((last, None))])
+        {
             let (Exchange { prompt, answer }, recent) = fitted?;
             shortened |= recent.is_some();
             let continued = sequences.pop_if(|sequence| prompt.starts_with(&sequence.ids));
@@ -49,7 +51,7 @@ impl ChatFormat {
 
     /// The prompt for `messages`, less its oldest turns if it has more than `max_length` tokens.
     pub fn recent_prompt(&self, messages: &[Message], max_length: usize) -> Result<Vec<u32>> {
-        let encode = |turns: &[Message]| self.encode(&self.prompt(turns)?);
+        let encode = |turns: &[Message]| self.encode(&self.prompt(turns, &[])?);
         match encode(messages)? {
             whole if whole.len() <= max_length => Ok(whole),
             _ => encode(&recent_turns(messages, |turns| Ok(encode(turns)?.len() <= max_length))?),
@@ -57,30 +59,31 @@ impl ChatFormat {
     }
 
     /// The last answer and its prompt, within `max_length`; and, if that took shortening, the messages that stayed.
-    fn fitted(&self, messages: &[Message], max_length: usize) -> Result<(Exchange, Option<Vec<Message>>)> {
-        let whole = self.exchange(messages)?;
+    fn fitted(
+        &self,
+        messages: &[Message],
+        tools: &[Value],
+        max_length: usize,
+    ) -> Result<(Exchange, Option<Vec<Message>>)> {
+        let whole = self.exchange(messages, tools)?;
         if whole.len() <= max_length {
             return Ok((whole, None));
         }
-        let recent = recent_turns(messages, |turns| Ok(self.exchange(turns)?.len() <= max_length))?;
-        let exchange = if recent.len() < messages.len() { self.exchange(&recent)? } else { whole };
+        let recent = recent_turns(messages, |turns| Ok(self.exchange(turns, tools)?.len() <= max_length))?;
+        let exchange = if recent.len() < messages.len() { self.exchange(&recent, tools)? } else { whole };
         Ok((exchange.cut(max_length), Some(recent)))
     }
 
-    fn exchange(&self, messages: &[Message]) -> Result<Exchange> {
-        let prompt_text = self.prompt(&messages[..messages.len() - 1])?;
-        let completion = self.completion(&prompt_text, messages)?;
+    fn exchange(&self, messages: &[Message], tools: &[Value]) -> Result<Exchange> {
+        let prompt_text = self.prompt(&messages[..messages.len() - 1], tools)?;
+        let completion = self.completion(&prompt_text, messages, tools)?;
         let prompt = self.encode(&prompt_text)?;
         ensure!(!prompt.is_empty(), "its prompt has no tokens");
         // Some tokenizers add a space to a text that stands alone, so the answer is tokenised after its prompt. If
         // the two merge into one token, which generation could never reproduce, a line break stands in for the prompt.
-        let after = |lead: &str, lead_ids: &[u32]| {
-            anyhow::Ok(self.encode(&format!("{lead}{completion}"))?.strip_prefix(lead_ids).map(<[u32]>::to_vec))
-        };
-        let answer = match after(&prompt_text, &prompt)? {
-            Some(answer) => answer,
-            None => after("\n", &self.encode("\n")?)?.map_or_else(|| self.encode(&completion), Ok)?,
-        };
+        let joined = self.encode(&(prompt_text + &completion))?;
+        let answer =
+            joined.strip_prefix(&prompt[..]).map_or_else(|| self.encode_within(&completion), |own| Ok(own.into()))?;
         ensure!(answer.last() == self.stop_ids.first(), "the tokenizer does not keep {} whole", self.end_token());
         Ok(Exchange { prompt, answer })
     }
@@ -100,6 +103,15 @@ impl Exchange {
         self.answer.truncate(max_length - self.prompt.len());
         self
     }
+}
+
+pub fn ensure_in_vocabulary(ids: &[u32], vocabulary: usize) -> Result<()> {
+    let largest = ids.iter().max().map_or(0, |&id| id as usize);
+    ensure!(
+        largest < vocabulary,
+        "the tokenizer gives id {largest}, but the model has only {vocabulary} tokens; they do not belong together"
+    );
+    Ok(())
 }
 
 /// The system prompt and the most recent turns that fit, or the last turn if none do. `messages` do not fit.
@@ -139,10 +151,13 @@ mod tests {
         ChatFormat::read(folder.path(), &FormatOptions::default()).unwrap()
     }
 
-    fn conversation(turns: &[impl AsRef<str>]) -> Vec<Message> {
+    fn conversation(turns: &[impl AsRef<str>]) -> Conversation {
         let roles = [Role::User, Role::Assistant].into_iter().cycle();
         let turns = roles.zip(turns).map(|(role, text)| Message::new(role, text.as_ref()));
-        [Message::new(Role::System, "s")].into_iter().chain(turns).collect()
+        Conversation {
+            messages: [Message::new(Role::System, "s")].into_iter().chain(turns).collect(),
+            tools: Vec::new(),
+        }
     }
 
     fn learned_text(format: &ChatFormat, sequence: &Sequence) -> String {

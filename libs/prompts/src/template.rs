@@ -75,21 +75,59 @@ impl Template {
         Ok(Self(environment))
     }
 
-    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        let context = minijinja::context! {
-            messages => Serde(messages), add_generation_prompt, tools => (), documents => (),
-        };
+    pub fn render(
+        &self,
+        messages: &[Message],
+        tools: &[serde_json::Value],
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let tools = Serde(Some(tools).filter(|tools| !tools.is_empty()));
+        let context =
+            minijinja::context! { messages => Serde(messages), add_generation_prompt, tools, documents => () };
         self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| anyhow!("{error}"))
     }
 }
 
-/// Python's `json.dumps`, which templates apply to text and to tool definitions; only text reaches it here.
+/// Python's `json.dumps`.
 fn to_json(value: Value, options: Kwargs) -> Result<Value, Error> {
-    let only_text =
-        value.as_str().filter(|_| !options.peek::<Option<bool>>("ensure_ascii").is_ok_and(|ascii| ascii == Some(true)));
-    only_text
-        .map(|text| Value::from(json!(text).to_string()))
-        .ok_or_else(|| invalid("`tojson` is supported on text only"))
+    let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(64));
+    let usual = || vec![if indent.is_some() { "," } else { ", " }.to_owned(), ": ".into()];
+    let separators = options.get::<Option<Vec<String>>>("separators")?.unwrap_or_else(usual);
+    let separators = separators.try_into().map_err(|_| invalid("`separators` are two texts"))?;
+    let (mut value, mut text) = (serde_json::to_value(&value).map_err(invalid)?, String::new());
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        value.sort_all_objects();
+    }
+    dump(&value, &separators, indent.map(|width| (width, 0)), &mut text);
+    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        let escaped = |unit: u16| if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
+        text = text.encode_utf16().map(escaped).collect();
+    }
+    options.assert_all_used().map(|()| text.into())
+}
+
+/// `indent` is a level's width, and the level.
+fn dump(value: &serde_json::Value, separators: &[String; 2], indent: Option<(usize, usize)>, text: &mut String) {
+    let (brackets, items): (_, Vec<_>) = match value {
+        serde_json::Value::Array(items) if !items.is_empty() => {
+            (['[', ']'], items.iter().map(|item| (None, item)).collect())
+        }
+        serde_json::Value::Object(fields) if !fields.is_empty() => {
+            (['{', '}'], fields.iter().map(|(key, item)| (Some(key), item)).collect())
+        }
+        other => return text.push_str(&other.to_string()),
+    };
+    let inner = indent.map(|(width, level)| (width, level + 1));
+    let new_line = |indent: Option<(usize, usize)>| {
+        indent.map(|(width, level)| format!("\n{}", " ".repeat(width * level))).unwrap_or_default()
+    };
+    text.push(brackets[0]);
+    for (place, (key, item)) in items.into_iter().enumerate() {
+        text.extend([if place > 0 { &separators[0] } else { "" }, &new_line(inner)]);
+        text.extend(key.map(|key| format!("{}{}", json!(key), separators[1])));
+        dump(item, separators, inner, text);
+    }
+    text.extend([new_line(indent), brackets[1].into()]);
 }
 
 fn invalid(message: impl ToString) -> Error {
@@ -103,7 +141,7 @@ mod tests {
     use super::*;
 
     fn render(source: &str) -> Result<String> {
-        Template::new(source, &Map::new(), Timestamp::UNIX_EPOCH)?.render(&[Message::new(Role::User, "hi")], false)
+        Template::new(source, &Map::new(), Timestamp::UNIX_EPOCH)?.render(&[Message::new(Role::User, "hi")], &[], false)
     }
 
     #[test]

@@ -22,7 +22,7 @@ impl<'a> TextStream<'a> {
     /// The text that `id` releases, which may be none.
     pub fn push(&mut self, id: u32) -> Result<String> {
         let Self { format, recent_ids, recent_text, recent_index, filter } = self;
-        let text = step_decode_stream(&format.tokenizer, vec![id], true, recent_ids, recent_text, recent_index);
+        let text = step_decode_stream(&format.encoder.tokenizer, vec![id], true, recent_ids, recent_text, recent_index);
         Ok(filter.push(&text.map_err(|error| anyhow!(error))?.unwrap_or_default()))
     }
 

@@ -17,6 +17,8 @@ pub struct TokenizerFiles {
     /// `bos_token` and the like, to their text.
     pub special_tokens: Map<String, Value>,
     pub template: Option<String>,
+    /// Changes with anything that could change a token.
+    pub identity: String,
 }
 
 impl TokenizerFiles {
@@ -27,8 +29,9 @@ impl TokenizerFiles {
             "{} has no tokenizer.json; Transformers writes one with `tokenizer.save_pretrained`",
             folder.display()
         );
+        let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
         let mut tokenizer =
-            Tokenizer::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+            Tokenizer::from_bytes(&bytes).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         let optional = |file: &str| read_optional_json::<Value>(&folder.join(file)).map(Option::unwrap_or_default);
         let (settings, token_map) = (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
@@ -63,7 +66,8 @@ impl TokenizerFiles {
         let start = tokenizer.encode("a", true).map_err(|error| anyhow!(error))?.get_tokens().first().cloned();
         let added_bos = special_tokens.get("bos_token").is_some_and(|bos| bos.as_str() == start.as_deref());
         tokenizer.with_post_processor(None::<PostProcessorWrapper>);
-        Ok(Self { tokenizer, added_bos, special_tokens, template: template(folder, &settings)? })
+        let identity = format!("{} {} {special_tokens:?}", blake3::hash(&bytes), settings["added_tokens_decoder"]);
+        Ok(Self { tokenizer, identity, added_bos, special_tokens, template: template(folder, &settings)? })
     }
 }
 

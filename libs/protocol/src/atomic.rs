@@ -47,7 +47,8 @@ pub fn discard_partials(folder: &Path) {
     paths.filter(|path| is_partial(path)).for_each(|path| discard(&path));
 }
 
-fn publish(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+/// `write` makes a file or folder, which then becomes `path`.
+pub fn publish(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let aside = Aside::begin(path)?;
     write(aside.path()).with_context(|| format!("cannot write {}", path.display()))?;
     aside.publish()

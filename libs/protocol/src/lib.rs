@@ -1,6 +1,7 @@
 //! What passes between the engine and its callers: JSON lines on its standard input and output, and the run folder.
 
 pub mod atomic;
+mod cache;
 mod checkpoints;
 mod failure;
 pub mod launch;
@@ -8,6 +9,7 @@ mod messages;
 mod run_folder;
 mod wording;
 
+pub use cache::{Cache, Held};
 pub use checkpoints::{Checkpoint, Checkpoints, Environment, Evaluated, Progress};
 pub use failure::{BadInput, Failure, Fault};
 pub use messages::*;

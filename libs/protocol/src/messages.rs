@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use luthier_recipe::{Precision, Recipe, Resources};
-use luthier_tables::Message;
+use luthier_tables::{Inputs, Message};
 use serde::{Deserialize, Serialize};
 
-use crate::{Environment, Failure, Scores, Summary};
+use crate::{Cache, Environment, Failure, Scores, Summary};
 
 /// Raised when a message changes so that one side would misread the other.
 pub const PROTOCOL_VERSION: u32 = 1;
@@ -36,6 +36,10 @@ pub struct TrainRequest {
     pub recipe: Recipe,
     /// The folder that holds `recipe.model`.
     pub base: PathBuf,
+    /// The files that `recipe.data` stands for.
+    pub inputs: Inputs,
+    /// Where their tokens are kept.
+    pub cache: Cache,
     pub output: PathBuf,
     pub supervision: Option<Supervision>,
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
+    io::{BufWriter, Write},
     path::{Path, PathBuf},
     thread::sleep,
     time::Duration,
@@ -189,9 +190,13 @@ impl RunFolder {
         atomic::write_file(&self.0.join(Self::RECIPE), luthier_recipe::to_yaml(recipe)?.as_bytes())
     }
 
-    pub fn write_predictions(&self, predictions: &[Prediction]) -> Result<()> {
-        let lines = predictions.iter().map(|prediction| Ok(serde_json::to_string(prediction)? + "\n"));
-        atomic::write_file(&self.0.join(Self::PREDICTIONS), lines.collect::<Result<String>>()?.as_bytes())
+    pub fn write_predictions(&self, mut predictions: impl Iterator<Item = Result<Prediction>>) -> Result<()> {
+        atomic::publish(&self.0.join(Self::PREDICTIONS), |aside| {
+            let mut file = BufWriter::new(File::create(aside)?);
+            predictions
+                .try_for_each(|prediction| anyhow::Ok(writeln!(file, "{}", serde_json::to_string(&prediction?)?)?))?;
+            Ok(file.flush()?)
+        })
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {

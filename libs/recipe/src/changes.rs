@@ -2,9 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::{OrNone, Recipe, Validation, schema::join};
+use crate::{Recipe, schema::join};
 
-/// These change speed, memory or what is saved on the way, never the maths. Data is compared by hash, not by path.
+/// These change speed, memory or what is saved on the way, never the maths. Data is compared by hash, not by
+/// where it lies or how it is read.
 const FREE_ON_RESUME: [&str; 8] = [
     "parallel",
     "resources",
@@ -19,9 +20,10 @@ const FREE_ON_RESUME: [&str; 8] = [
 /// The differences that make `asked` another run than `saved`, each as "key: old, now new".
 pub fn forbidden_changes(saved: &Recipe, asked: &Recipe) -> Vec<String> {
     let mut saved = saved.clone();
-    if [&saved, asked].iter().all(|recipe| matches!(recipe.data.validation, OrNone::Some(Validation::File(_)))) {
+    if [&saved, asked].iter().all(|recipe| recipe.data.validation_sources().is_some()) {
         saved.data.validation = asked.data.validation.clone();
     }
+    saved.data.reading = asked.data.reading.clone();
     let mut changes = Vec::new();
     compare(&json!(saved), &json!(asked), "", &mut changes);
     changes

@@ -3,9 +3,11 @@
 use std::{fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Keep, Recipe, Schedule, is_dataset_id, schema};
+use crate::{Keep, Recipe, Schedule, data::is_path, schema};
 
 const MAX_RECIPE_BYTES: u64 = 1 << 20;
 
@@ -67,32 +69,57 @@ pub fn set(recipe: &mut Value, assignment: &str) -> Result<()> {
 }
 
 fn anchor_paths(recipe: &mut Value, folder: &Path) {
-    for pointer in ["/model", "/data/train", "/data/validation"] {
-        let Some(Value::String(text)) = recipe.pointer_mut(pointer) else { continue };
-        let path = match (text.strip_prefix("~/"), std::env::home_dir()) {
-            (Some(rest), Some(home)) => home.join(rest),
-            _ => folder.join(&text),
-        };
-        let is_path = match pointer {
-            "/model" => !text.is_empty() && (path.is_dir() || text.starts_with(['.', '~'])),
-            _ => text != "none" && !text.contains("://") && !is_dataset_id(text),
-        };
-        if is_path {
-            // A file keeps its own name, since a link's target may lack the extension.
-            let real = match (path.parent(), path.file_name()) {
-                (Some(parent), Some(name)) if !path.is_dir() => parent.canonicalize().map(|parent| parent.join(name)),
-                _ => path.canonicalize(),
-            };
-            *text = real.unwrap_or(path).to_string_lossy().into_owned();
-        }
+    if let Some(Value::String(model)) = recipe.get_mut("model")
+        && !model.is_empty()
+        && (folder.join(&model).is_dir() || model.starts_with(['.', '~']))
+    {
+        *model = anchored(model, folder);
     }
+    for pointer in ["/data/train", "/data/validation"] {
+        recipe
+            .pointer_mut(pointer)
+            .filter(|sources| *sources != "none")
+            .into_iter()
+            .for_each(|sources| anchor_sources(sources, folder));
+    }
+}
+
+/// Makes the paths in a source, or a list of them, absolute.
+pub fn anchor_sources(sources: &mut Value, folder: &Path) {
+    match sources {
+        Value::String(name) if !name.is_empty() && is_path(name) => *name = anchored(name, folder),
+        Value::Array(sources) => sources.iter_mut().for_each(|source| anchor_sources(source, folder)),
+        Value::Object(place) => {
+            let names = place.iter_mut().filter(|(key, _)| ["from", "source", "target"].contains(&key.as_str()));
+            names.for_each(|(_, name)| anchor_sources(name, folder));
+        }
+        _ => {}
+    }
+}
+
+fn anchored(name: &str, folder: &Path) -> String {
+    let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => folder.join(name),
+    };
+    // A file keeps its own name, since a link's target may lack the extension.
+    let real = match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) if !path.is_dir() => parent.canonicalize().map(|parent| parent.join(name)),
+        _ => path.canonicalize(),
+    };
+    real.unwrap_or(path).to_string_lossy().into_owned()
+}
+
+/// Checks a part of a recipe that stands alone, under the name `key`.
+pub fn part_from_value<T: JsonSchema + DeserializeOwned>(value: Value, key: &str) -> Result<T> {
+    let problems = schema::problems::<T>(&value, key);
+    ensure!(problems.is_empty(), "{}", problems.join("\n  "));
+    serde_path_to_error::deserialize(value).map_err(|error| anyhow!("{error}"))
 }
 
 /// Checks a recipe that is already parsed. Each problem is a line, which starts with its key where it has one.
 pub fn from_value(value: Value) -> Result<Recipe> {
-    let problems = schema::problems(&value);
-    ensure!(problems.is_empty(), "{}", problems.join("\n  "));
-    let mut recipe: Recipe = serde_path_to_error::deserialize(value).map_err(|error| anyhow!("{error}"))?;
+    let mut recipe: Recipe = part_from_value(value, "")?;
     let peak_rate = recipe.resolve_learning_rate();
     let Recipe { training, data, evaluation, .. } = &recipe;
     ensure!(training.epochs.is_none() || training.steps.is_none(), "training: give `epochs` or `steps`, not both");
@@ -100,10 +127,7 @@ pub fn from_value(value: Value) -> Result<Recipe> {
     if training.schedule == Schedule::Constant && training.min_learning_rate > 0.0 {
         bail!("training.min_learning_rate needs the cosine or linear schedule");
     }
-    let columns = &data.columns;
-    if columns.messages.is_some() && [&columns.prompt, &columns.input, &columns.answer].iter().any(|c| c.is_some()) {
-        bail!("data.columns: give `messages`, or `prompt` and `answer`, not both");
-    }
+    data.check()?;
     let needs_validation = [
         ("training.keep: best", training.keep == Keep::Best),
         ("data.validation_limit", data.validation_limit.is_some()),
@@ -149,6 +173,9 @@ pub(crate) mod tests {
             ("lora.dropout=1", "below 1"),
             ("data.validation=1.0", "above 0, below 1"),
             ("data={}", "data.train: missing"),
+            ("data.train=[a.csv, {form: b.csv}]", "data.train.form: unknown key; did you mean `data.train.from`?"),
+            ("data.train={source: a.en}", "`source` with `target`"),
+            ("data.train=[a.csv, {from: b.csv, weight: 2}]", "every source a `weight`"),
             ("task=dance", "task: expected `chat`"),
             ("parallel.data=2", "parallel.data: expected `1`"),
             ("resources.device=tpu", "resources.device: expected `auto`"),

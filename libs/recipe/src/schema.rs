@@ -1,27 +1,30 @@
 //! The recipe's JSON Schema, and what derives from it: checks with plain messages, and the reference table.
 
-use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::{Map, Value};
 
 use crate::Recipe;
 
-pub fn schema() -> Value {
+pub fn schema<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
-    settings.into_generator().into_root_schema_for::<Recipe>().to_value()
+    settings.into_generator().into_root_schema_for::<T>().to_value()
 }
 
-/// Every way in which `recipe` departs from the schema.
-pub fn problems(recipe: &Value) -> Vec<String> {
-    let schema = schema();
-    let mut problems = Vec::new();
-    check(recipe, &schema, "", &schema, &mut problems);
+/// Every way in which `value`, which stands at `path`, departs from its schema.
+pub fn problems<T: JsonSchema>(value: &Value, path: &str) -> Vec<String> {
+    let (schema, mut problems) = (schema::<T>(), Vec::new());
+    check(value, &schema, path, &|| settings(&schema, path), &mut problems);
     problems
 }
 
 /// A Markdown table of every setting.
 pub fn reference_table() -> String {
     let mut table = String::from("| Key | Takes | Default | Meaning |\n|---|---|---|---|\n");
-    for (key, setting) in settings(&schema(), "") {
+    for (key, setting) in settings(&schema::<Recipe>(), "") {
+        // These repeat the keys of `data.train` and `data.columns`.
+        if key.starts_with("data.validation.") || key.starts_with("data.train.columns.") {
+            continue;
+        }
         let Some(meaning) = setting["description"].as_str() else { continue };
         let default = match setting.get("default") {
             None => "required".into(),
@@ -33,18 +36,23 @@ pub fn reference_table() -> String {
     table
 }
 
-fn check(value: &Value, schema: &Value, path: &str, root: &Value, problems: &mut Vec<String>) {
+type KnownKeys<'a> = dyn Fn() -> Vec<(String, Value)> + 'a;
+
+fn check(value: &Value, schema: &Value, path: &str, known_keys: &KnownKeys, problems: &mut Vec<String>) {
     let Some(form) = forms(schema).into_iter().find(|form| accepts(form, value)) else {
         let place = if path.is_empty() { "the recipe" } else { path };
         return problems.push(format!("{place}: expected {}, found {value}", describe(schema)));
     };
+    value.as_array().into_iter().flatten().for_each(|item| check(item, &form["items"], path, known_keys, problems));
     let (Some(mapping), Some(known)) = (value.as_object(), form["properties"].as_object()) else { return };
     for (key, value) in mapping {
         match known.get(key) {
-            Some(setting) => check(value, setting, &join(path, key), root, problems),
-            None => {
-                problems.push(format!("{}: unknown key; did you mean `{}`?", join(path, key), nearest(path, key, root)))
-            }
+            Some(setting) => check(value, setting, &join(path, key), known_keys, problems),
+            None => problems.push(format!(
+                "{}: unknown key; did you mean `{}`?",
+                join(path, key),
+                nearest(path, key, known_keys)
+            )),
         }
     }
     let required = form["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
@@ -53,7 +61,7 @@ fn check(value: &Value, schema: &Value, path: &str, root: &Value, problems: &mut
 }
 
 /// The known key that is spelt most like `key`; one in the same section wins a close call.
-fn nearest(section: &str, key: &str, root: &Value) -> String {
+fn nearest(section: &str, key: &str, known_keys: &KnownKeys) -> String {
     let likeness = |candidate: &String| {
         let (parent, name) = candidate.rsplit_once('.').unwrap_or(("", candidate));
         let key = key.to_lowercase();
@@ -62,7 +70,7 @@ fn nearest(section: &str, key: &str, root: &Value) -> String {
         let is_form_of_name = (key.ends_with(name) && name.len() > 3) || key == initials;
         spelling.max(if is_form_of_name { 0.9 } else { 0.0 }) + if parent == section { 0.1 } else { 0.0 }
     };
-    let keys = settings(root, "").into_iter().map(|(key, _)| key);
+    let keys = known_keys().into_iter().map(|(key, _)| key);
     keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 
@@ -120,7 +128,7 @@ fn accepts(form: &Value, value: &Value) -> bool {
             let count = items.len() as f64;
             within("minItems", f64::ge, count)
                 && within("maxItems", f64::le, count)
-                && items.iter().all(|item| accepts(&form["items"], item))
+                && items.iter().all(|item| forms(&form["items"]).iter().any(|form| accepts(form, item)))
         }
         _ => false,
     }
@@ -134,7 +142,11 @@ fn describe(schema: &Value) -> String {
         ("boolean", _) => vec!["`true`".into(), "`false`".into()],
         ("string", _) => vec!["text".into()],
         ("array", _) => {
-            let count = form["maxItems"].as_u64().map(|count| format!(" of {count}")).unwrap_or_default();
+            let count = form["maxItems"]
+                .as_u64()
+                .filter(|most| form["minItems"] == *most)
+                .map(|count| format!(" of {count}"))
+                .unwrap_or_default();
             vec![format!("a list{count}, each {}", describe(&form["items"]))]
         }
         _ if form.get("maximum").is_some_and(|most| *most == form["minimum"]) => vec![format!("`{}`", form["maximum"])],
@@ -145,7 +157,10 @@ fn describe(schema: &Value) -> String {
             vec![format!("{noun} ({})", bounds.collect::<Vec<_>>().join(", "))]
         }
     });
-    phrases.collect::<Vec<_>>().join(" or ")
+    let mut phrases: Vec<String> = phrases.collect();
+    // So that "each" covers nothing but the list's items.
+    phrases.sort_by_key(|phrase| phrase.starts_with("a list"));
+    phrases.join(" or ")
 }
 
 pub fn join(path: &str, key: &str) -> String {

@@ -1,16 +1,18 @@
 //! Every setting, with its default and range. The doc comments are the user's reference.
 
-use std::{fmt, path::PathBuf, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::Data;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Recipe {
     /// A label for the run.
     #[serde(default)]
     pub name: Option<String>,
-    /// What the model learns.
+    /// What the model learns: to answer, or to continue plain text.
     pub task: Task,
     /// A Hub id, with `@REVISION` if you wish, or a Transformers folder.
     #[schemars(length(min = 1))]
@@ -33,64 +35,7 @@ pub struct Recipe {
 #[serde(rename_all = "snake_case")]
 pub enum Task {
     Chat,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Data {
-    /// A JSON, JSON Lines or CSV file; on the platform, a dataset's id.
-    pub train: PathBuf,
-    /// A share of the training rows to hold out, a file or dataset, or `none`.
-    #[serde(default = "default_validation")]
-    pub validation: OrNone<Validation>,
-    #[serde(default)]
-    pub columns: Columns,
-    /// The files' text encoding, such as `windows-1252`. Detected when absent.
-    #[serde(default)]
-    pub encoding: Option<String>,
-    /// Use only the first N rows of the training file.
-    #[serde(default)]
-    #[schemars(range(min = 1))]
-    pub limit: Option<usize>,
-    /// Use only the first N validation rows.
-    #[serde(default)]
-    #[schemars(range(min = 1))]
-    pub validation_limit: Option<usize>,
-    /// The most tokens in a row. When absent, 2048 or the model's context, whichever is less.
-    #[serde(default)]
-    #[schemars(range(min = 4))]
-    pub max_length: Option<usize>,
-    /// The system prompt of conversations that have none: in training, in chat and in exports.
-    #[serde(default)]
-    pub system_prompt: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(untagged)]
-pub enum Validation {
-    Share(#[schemars(extend("exclusiveMinimum" = 0, "exclusiveMaximum" = 1))] f64),
-    File(PathBuf),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Columns {
-    /// The user's message: a column's name or 1-based position. Every column is guessed when absent.
-    pub prompt: Option<Column>,
-    /// Text added to the prompt on a new line, such as Alpaca's `input`. Not guessed if `prompt` is given.
-    pub input: Option<Column>,
-    /// The answer to learn.
-    pub answer: Option<Column>,
-    /// The row's system prompt.
-    pub system: Option<Column>,
-    /// A whole conversation, in place of a prompt and an answer.
-    pub messages: Option<Column>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(untagged)]
-pub enum Column {
-    Position(#[schemars(range(min = 1))] usize),
-    Name(String),
+    Text,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -391,32 +336,8 @@ fn default_lora() -> OrNone<Lora> {
     OrNone::Some(Lora::default())
 }
 
-fn default_validation() -> OrNone<Validation> {
-    OrNone::Some(Validation::Share(0.05))
-}
-
 // The defaults that depend on other settings, the model or the data. Each is stored when first asked for, so that the
 // recipe saved with a run has them filled in.
-
-impl Data {
-    /// The files or datasets that are named, by key.
-    pub fn sources(&mut self) -> Vec<(&'static str, &mut PathBuf)> {
-        let mut sources = vec![("data.train", &mut self.train)];
-        if let OrNone::Some(Validation::File(file)) = &mut self.validation {
-            sources.push(("data.validation", file));
-        }
-        sources
-    }
-
-    pub fn resolve_max_length(&mut self, context: usize) -> anyhow::Result<usize> {
-        let max_length = *self.max_length.get_or_insert(context.min(2048));
-        anyhow::ensure!(
-            max_length <= context,
-            "data.max_length: {max_length} is past the model's context of {context}"
-        );
-        Ok(max_length)
-    }
-}
 
 impl Lora {
     pub fn resolve_alpha(&mut self) -> f64 {
@@ -457,9 +378,4 @@ pub fn split_revision(model: &str) -> (&str, Option<&str>) {
         .split_once('@')
         .filter(|_| !model.starts_with('/'))
         .map_or((model, None), |(id, revision)| (id, Some(revision)))
-}
-
-/// Whether a name in `data.train` or `data.validation` is a dataset's id, and so no path.
-pub fn is_dataset_id(name: &str) -> bool {
-    name.strip_prefix("ds_").is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_hexdigit()))
 }

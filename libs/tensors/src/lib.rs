@@ -15,5 +15,4 @@ pub mod random;
 mod shim;
 
 pub use autograd::{catch, recompute};
-pub use memmap2::Mmap;
-pub use memory::{keep_freed_pages, map_file, peak_rss_mib, tensor_filled_by, with_bytes};
+pub use memory::{keep_freed_pages, peak_rss_mib, tensor_filled_by, with_bytes};

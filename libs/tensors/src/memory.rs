@@ -1,9 +1,6 @@
-//! Tensors as bytes, mapped files, and the process's memory.
-
-use std::{fs::File, io};
+//! Tensors as bytes, and the process's memory.
 
 use anyhow::Result;
-use memmap2::Mmap;
 use tch::{Device, Kind, Tensor};
 
 /// Stops glibc returning tensor memory to the kernel, which would cost a page fault for each reuse.
@@ -21,12 +18,6 @@ pub fn peak_rss_mib() -> u64 {
     let kib =
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
     kib.unwrap_or(0) / 1024
-}
-
-/// Maps a file that has no name, so that no other program can change it.
-pub fn map_file(unnamed: File) -> io::Result<Mmap> {
-    // SAFETY: the only handle to the file is given up here.
-    unsafe { Mmap::map(&unnamed) }
 }
 
 /// A CPU tensor whose bytes `fill` writes.

@@ -7,19 +7,23 @@ use actix_web::{
 use luthier_api::Dataset;
 use luthier_platform::{ApiResult, Caller, Found, Sql};
 
-use crate::{State, catalogue::describe};
+use crate::{
+    State,
+    catalogue::{COLUMNS, describe},
+};
 
 #[put("/internal/pins/{holder}/{id}")]
 pub async fn pin(state: State, caller: Caller, path: Path<(String, String)>) -> ApiResult<Json<Dataset>> {
-    let sql = "WITH held AS (SELECT * FROM datasets WHERE id = $1 AND project = $2 FOR KEY SHARE),
-        pinned AS (INSERT INTO pins SELECT id, $3 FROM held ON CONFLICT DO NOTHING) SELECT * FROM held";
+    let sql = format!(
+        "WITH held AS (SELECT {COLUMNS} FROM datasets WHERE id = $1 AND project = $2 FOR KEY SHARE),
+        pinned AS (INSERT INTO pins SELECT id, $3 FROM held ON CONFLICT DO NOTHING) SELECT * FROM held"
+    );
     let (holder, id) = path.into_inner();
-    let row = state.backend.database.client().await?.row(sql, &[&id, &caller.project, &holder]).await?;
-    Ok(Json(describe(&row.found("dataset", &id)?)))
+    describe(&state.client().await?.row(&sql, &[&id, &caller.project, &holder]).await?.found("dataset", &id)?).map(Json)
 }
 
 #[delete("/internal/pins/{holder}")]
 pub async fn release(state: State, holder: Path<String>) -> ApiResult<HttpResponse> {
-    state.backend.database.client().await?.run("DELETE FROM pins WHERE holder = $1", &[&*holder]).await?;
+    state.client().await?.run("DELETE FROM pins WHERE holder = $1", &[&*holder]).await?;
     Ok(HttpResponse::NoContent().finish())
 }

@@ -106,7 +106,7 @@ pub async fn fetch_dataset(state: State, request: HttpRequest, id: Path<String>)
     let run = hold(&state, &state.client().await?, &request).await?;
     let id = run.0.get::<_, Vec<&str>>("datasets").into_iter().find(|own| *own == *id).found("dataset", &id)?;
     let range = request.headers().get("range").map_or(&b"bytes=0-"[..], |range| range.as_bytes());
-    let (target, owner) = (format!("/api/v1/datasets/{id}/content"), run.owner());
+    let (target, owner) = (format!("/api/v1/datasets/{id}/content?{}", request.query_string()), run.owner());
     let response =
         state.datasets.send(Method::GET, &target, Some(&owner), |request| request.header("range", range)).await?;
     Ok(Peer::pass_back(response, async || true))

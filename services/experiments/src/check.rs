@@ -6,23 +6,24 @@ use actix_web::{
     post,
     web::{self, Json},
 };
-use anyhow::Context;
-use luthier_api::{Dataset, LabelledRow, MemoryEstimate, RecipeCheck, RecipeDocument, Span, SubmitOptions};
+use luthier_api::{LabelledRow, MemoryEstimate, Page, RecipeCheck, RecipeDocument, RowQuery, Span, SubmitOptions};
 use luthier_arch::{DecoderConfig, Footprint, Layout, Workload};
 use luthier_fetch::Source;
 use luthier_platform::{ApiError, ApiResult, Body, Caller, Query, Sql};
-use luthier_recipe::{DeviceChoice, Precision, Recipe};
-use luthier_tables::HEAD_BYTES;
+use luthier_prompts::{ChatFormat, Example, FormatOptions, Labeller, is_reasoned};
+use luthier_recipe::{DeviceChoice, Place, Precision, Recipe, Task, Validation};
+use luthier_tables::{Entry, Input, Record, Report, assemble, hold_out};
 use reqwest::Method;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::{
     State,
-    create::{Draft, inherit_encoding, usable},
+    create::{Draft, dataset_files, usable},
     devices, secrets,
 };
 
+const HEAD_ROWS: usize = 1000;
 const ROWS_SHOWN: usize = 5;
 /// Each holds a tokenizer, and uses the cores.
 static CHECKS: Semaphore = Semaphore::const_new(2);
@@ -36,7 +37,7 @@ struct Hardware {
 
 /// Check a recipe
 ///
-/// Nothing is created. Whatever is wrong with the recipe is in `errors`. Of a large dataset, the first 4 MiB are read.
+/// Nothing is created. Whatever is wrong with the recipe is in `errors`. Of large datasets, the first 1,000 rows are read.
 #[utoipa::path(params(SubmitOptions), request_body = RecipeDocument, responses((status = 200, body = RecipeCheck)))]
 #[post("/api/v1/experiments/check")]
 pub async fn check_recipe(
@@ -55,38 +56,24 @@ pub async fn check_recipe(
 
 async fn check(state: State, caller: Caller, options: SubmitOptions, document: Value) -> ApiResult<RecipeCheck> {
     let Draft { mut recipe, options, .. } = Draft::runnable(&state, document, options)?;
-    let token = secrets::reveal(&state, &caller.project, options.secret.as_deref()).await?;
-    let permit = CHECKS.acquire().await.map_err(anyhow::Error::from)?;
-    let (mut datasets, mut heads) = (Vec::new(), Vec::new());
-    for (key, source) in recipe.data.sources() {
-        let target = format!("/api/v1/datasets/{}", source.display());
-        let found = state.datasets.call(Method::GET, &target, Some(&caller), |request| request).await;
-        let dataset: Dataset =
-            usable(key, found.and_then(|json| Ok(serde_json::from_slice(&json).map_err(anyhow::Error::from)?)))?;
-        let start = |request: reqwest::RequestBuilder| request.header("range", format!("bytes=0-{}", HEAD_BYTES - 1));
-        heads.push(state.datasets.call(Method::GET, &format!("{target}/content"), Some(&caller), start).await?);
-        *source = dataset.name.clone().into();
-        datasets.push(dataset);
+    let token = secrets::hub_token(&state, &caller.project, options.secret.as_deref()).await?;
+    let (permit, mut heads) = (CHECKS.acquire().await.map_err(anyhow::Error::from)?, Vec::new());
+    for (key, place) in recipe.data.places() {
+        heads.push(head(&state, &caller, &recipe, key, &place, HEAD_ROWS / recipe.data.places().len()).await?);
     }
-    inherit_encoding(&mut recipe, &datasets);
     let hardware = find_hardware(&state, &recipe).await?;
 
     let examine = move || {
         let (_permit, bad_model) = (permit, |error| ApiError::invalid("model", error));
         let source = Source::new(&recipe.model, &state.settings.allow_folder).map_err(bad_model)?;
-        let (model, _held) = state.cache.model(&source, &caller.project, token.as_deref(), false).map_err(bad_model)?;
+        let (model, _held) = source.fetch(&state.cache, &caller.project, token.as_deref(), false).map_err(bad_model)?;
         state.cache.trim()?;
         let config = DecoderConfig::read(&model.folder).map_err(bad_model)?;
         let max_length =
             recipe.data.resolve_max_length(config.context).map_err(|error| ApiError::invalid("", error))?;
-        let (mut check, mut longest) = (RecipeCheck::default(), max_length);
-        if datasets.iter().any(|dataset| dataset.columns.is_empty()) {
-            check.warnings.push("no whole row lies in the first 4 MiB of the data, so it was not checked".into());
-        } else {
-            let heads = datasets.iter().zip(heads.iter().map(|head| &head[..])).collect();
-            longest = label(&recipe, &model.folder, heads, max_length, &mut check)
-                .map_err(|error| ApiError::invalid("data", error))?;
-        }
+        let mut check = RecipeCheck::default();
+        let longest = label(&recipe, (&model.folder, &config), heads, max_length, &mut check)
+            .map_err(|error| ApiError::invalid("data", error))?;
         let memory =
             estimate(&recipe, &config, &hardware, longest).map_err(|error| ApiError::invalid("lora.targets", error))?;
         match hardware.memory_bytes {
@@ -122,44 +109,85 @@ async fn find_hardware(state: &State, recipe: &Recipe) -> ApiResult<Hardware> {
     })
 }
 
+/// The first rows of one of the recipe's sources.
+struct Head {
+    input: Input,
+    records: Vec<Record>,
+    is_whole: bool,
+    is_training: bool,
+}
+
+async fn head(
+    state: &State,
+    caller: &Caller,
+    recipe: &Recipe,
+    key: &str,
+    place: &Place,
+    most: usize,
+) -> ApiResult<Head> {
+    let (id, is_training) = (place.dataset_id().unwrap_or_default(), key == "data.train");
+    let (_, split) =
+        usable(key, place, state.datasets.json(Method::GET, &format!("/api/v1/datasets/{id}"), caller).await)?;
+    let files = dataset_files(state, caller, id).await?.iter().map(|file| file.at(|_| Default::default())).collect();
+    let input =
+        Input::new(files, place, &recipe.data.reading, !is_training).map_err(|error| ApiError::invalid(key, error))?;
+    let wanted = if is_training { recipe.data.limit } else { recipe.data.validation_limit }.unwrap_or(usize::MAX);
+    let query = RowQuery { split: Some(split), limit: Some(wanted.min(most) as u32), ..RowQuery::default() };
+    let rows = state
+        .datasets
+        .call(Method::GET, &format!("/api/v1/datasets/{id}/rows"), Some(caller), |request| request.query(&query))
+        .await?;
+    let Page { items: records, next } = serde_json::from_slice::<Page<Record>>(&rows).map_err(anyhow::Error::from)?;
+    Ok(Head { input, is_whole: next.is_none() || records.len() == wanted, records, is_training })
+}
+
 /// Adds the first rows and the warnings to `check`, and gives the tokens of the longest row.
 fn label(
     recipe: &Recipe,
-    model: &Path,
-    heads: Vec<(&Dataset, &[u8])>,
+    (model, config): (&Path, &DecoderConfig),
+    heads: Vec<Head>,
     max_length: usize,
     check: &mut RecipeCheck,
 ) -> anyhow::Result<usize> {
-    // The training file is asked for first. The two may have one name.
-    let mut heads = heads.into_iter();
-    let read = |name: &Path, limit| {
-        let (dataset, head) = heads.next().context("the recipe names another file")?;
-        let is_whole = dataset.bytes as usize == head.len();
-        check.warnings.extend((!is_whole).then(|| format!("{}: only its first 4 MiB were checked", dataset.name)));
-        luthier_tables::read_head(name, head, is_whole, recipe.data.encoding.as_deref(), limit)
+    let thinking = heads.iter().filter(|head| head.is_training).flat_map(|head| &head.records).any(is_reasoned);
+    let options = FormatOptions {
+        system_prompt: recipe.data.system_prompt.as_deref(),
+        thinking: Some(&|| Ok(thinking)),
+        now: None,
     };
-    let luthier_prompts::Dataset { format, train, validation } =
-        luthier_prompts::Dataset::read_with(recipe, model, None, read)?;
-    let mut longest = 0;
-    let report = train.label(&format, max_length, |example| {
-        for sequence in example.labelled.sequences {
-            longest = longest.max(sequence.ids.len());
-            if check.rows.len() < ROWS_SHOWN {
-                let spans =
-                    format.spans(&sequence)?.into_iter().map(|(text, learned)| Span { text, learned }).collect();
-                check.rows.push(LabelledRow {
-                    line: example.conversation.line,
-                    ids: sequence.ids,
-                    learned: sequence.learned,
-                    spans,
-                });
+    let (format, mut longest, mut keys) = (ChatFormat::read(model, &options)?, 0, Vec::new());
+    let is_whole = heads.iter().all(|head| head.is_whole);
+    for Head { input, records, is_whole, .. } in heads {
+        let mut keep = |Example { line, sequences, keys: own, .. }| {
+            keys.push(own);
+            for sequence in sequences {
+                longest = longest.max(sequence.ids.len());
+                if check.rows.len() < ROWS_SHOWN {
+                    let spans =
+                        format.spans(&sequence)?.into_iter().map(|(text, learned)| Span { text, learned }).collect();
+                    check.rows.push(LabelledRow { line, ids: sequence.ids, learned: sequence.learned, spans });
+                }
             }
+            Ok(())
+        };
+        let (mut labeller, mut report, count) =
+            (Labeller::new(&format, max_length, config.vocabulary, &mut keep), Report::default(), records.len());
+        let rows = records.into_iter().map(|record| Ok(Entry::Row(record.row)));
+        assemble(rows, &input.files[0].reading, Some(recipe.task.into()), &mut report, &mut |record| {
+            labeller.push(record)
+        })?;
+        labeller.finish(&mut report)?;
+        if !is_whole {
+            report.forget_orphans();
+            report.notes.push(format!("{}: only its first {count} rows were checked with the model", input.name()));
         }
-        Ok(())
-    })?;
-    let validation = validation.map(|part| part.label(&format, max_length, |_| Ok(()))).transpose()?;
-    check.warnings.extend([report].into_iter().chain(validation).flat_map(|report| report.0));
-    Ok(longest)
+        report.ensure_usable(&input.name())?;
+        check.warnings.extend(report.warnings());
+    }
+    if let Some(Validation::Share(share)) = recipe.data.validation.get().filter(|_| is_whole) {
+        hold_out(&keys, *share, recipe.training.seed, recipe.task == Task::Text)?;
+    }
+    Ok(if is_whole { longest } else { max_length })
 }
 
 fn estimate(

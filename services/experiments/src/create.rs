@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use actix_web::{HttpResponse, post};
 use deadpool_postgres::Transaction;
-use luthier_api::{Dataset, Experiment, FieldError, RecipeDocument, Status, SubmitOptions, new_id};
+use luthier_api::{
+    Dataset, DatasetFile, DatasetStatus, Experiment, Page, RecipeDocument, Status, SubmitOptions, new_id,
+};
 use luthier_fetch::Source;
 use luthier_platform::{ApiError, ApiResult, Body, Caller, Idempotency, Query, Sql, chores, ensure_field, ensure_name};
-use luthier_recipe::{Recipe, is_dataset_id, split_revision};
+use luthier_recipe::{Place, Recipe, split_revision};
+use luthier_tables::Input;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -26,23 +29,18 @@ pub struct Draft {
 }
 
 pub fn parse_recipe(document: &Value) -> ApiResult<Recipe> {
-    let problem = |line: &str| {
-        let (field, message) =
-            line.trim().split_once(": ").filter(|(field, _)| !field.contains(' ')).unwrap_or(("", line.trim()));
-        FieldError { field: field.into(), message: message.into() }
-    };
-    luthier_recipe::from_value(document.clone())
-        .map_err(|error| ApiError::fields(format!("{error:#}").split("\n  ").take(50).map(problem).collect()))
+    luthier_recipe::from_value(document.clone()).map_err(ApiError::of_keys)
 }
 
 impl Draft {
     /// Refuses a recipe that names anything that the server may not read.
     pub fn runnable(state: &State, submitted: Value, options: SubmitOptions) -> ApiResult<Self> {
-        let mut recipe = parse_recipe(&submitted)?;
+        let recipe = parse_recipe(&submitted)?;
         Source::new(&recipe.model, &state.settings.allow_folder).map_err(|error| ApiError::invalid("model", error))?;
-        for (key, source) in recipe.data.sources() {
-            let advice = "expected a dataset's id; upload the file first, or use `luthier submit`, which does";
-            ensure_field(is_dataset_id(&source.to_string_lossy()), key, advice)?;
+        for (key, place) in recipe.data.places() {
+            let advice =
+                "expected a dataset's id; upload or import the data first, or use `luthier submit`, which does";
+            ensure_field(place.dataset_id().is_some(), key, advice)?;
         }
         Ok(Self { submitted, recipe, options, parent: None })
     }
@@ -50,7 +48,7 @@ impl Draft {
     /// `fill` finishes the new row, which starts out queued, and announces its status. `request` tells one request
     /// from another under the same Idempotency-Key.
     pub async fn create(
-        mut self,
+        self,
         state: &State,
         caller: &Caller,
         (idempotency, request): (&Idempotency, Value),
@@ -83,14 +81,14 @@ impl Draft {
         Ok(HttpResponse::Created().json(created?))
     }
 
-    async fn pin_datasets(&mut self, state: &State, caller: &Caller, holder: &str) -> ApiResult<Vec<Dataset>> {
+    async fn pin_datasets(&self, state: &State, caller: &Caller, holder: &str) -> ApiResult<Vec<Dataset>> {
         let mut datasets = Vec::new();
-        for (key, source) in self.recipe.data.sources() {
-            if let Some(id) = source.to_str().filter(|id| is_dataset_id(id)) {
-                datasets.push(usable(key, pin_dataset(state, caller, holder, id).await)?);
+        for (key, place) in self.recipe.data.places() {
+            if let Some(id) = place.dataset_id() {
+                let pinned = state.datasets.json(Method::PUT, &format!("/internal/pins/{holder}/{id}"), caller).await;
+                datasets.push(usable(key, &place, pinned)?.0);
             }
         }
-        inherit_encoding(&mut self.recipe, &datasets);
         Ok(datasets)
     }
 
@@ -149,26 +147,21 @@ pub fn labels<'a>(
     Ok((kept, search))
 }
 
-/// Blames `key` for a dataset that is missing or unreadable.
-pub fn usable(key: &str, found: ApiResult<Dataset>) -> ApiResult<Dataset> {
-    match found {
-        Ok(Dataset { error: Some(error), .. }) => Err(ApiError::invalid(key, error)),
-        Err(error) if error.status() == 404 => Err(ApiError::invalid(key, error)),
-        other => other,
-    }
+/// A dataset, and the split of it that `place` stands for. Blames `key` for one that is missing or cannot be used.
+pub fn usable(key: &str, place: &Place, found: ApiResult<Dataset>) -> ApiResult<(Dataset, String)> {
+    let dataset = found.map_err(|error| if error.status() == 404 { ApiError::invalid(key, error) } else { error })?;
+    ensure_field(dataset.error.is_none(), key, dataset.error.as_deref().unwrap_or_default())?;
+    ensure_field(
+        dataset.status == DatasetStatus::Ready,
+        key,
+        format!("{} is still being imported; wait until it is ready", dataset.id),
+    )?;
+    let split = Input::choose_split(dataset.splits.iter().map(|split| split.name.as_str()), place, key != "data.train");
+    Ok((dataset, split.map_err(|error| ApiError::invalid(key, error))?))
 }
 
-pub fn inherit_encoding(recipe: &mut Recipe, datasets: &[Dataset]) {
-    recipe.data.encoding =
-        recipe.data.encoding.take().or_else(|| datasets.iter().find_map(|dataset| dataset.encoding.clone()));
-}
-
-pub async fn pin_dataset(state: &State, caller: &Caller, holder: &str, id: &str) -> ApiResult<Dataset> {
-    let answer = state
-        .datasets
-        .call(Method::PUT, &format!("/internal/pins/{holder}/{id}"), Some(caller), |request| request)
-        .await?;
-    Ok(serde_json::from_slice(&answer).map_err(anyhow::Error::from)?)
+pub async fn dataset_files(state: &State, caller: &Caller, id: &str) -> ApiResult<Vec<DatasetFile>> {
+    Ok(state.datasets.json::<Page<_>>(Method::GET, &format!("/api/v1/datasets/{id}/files"), caller).await?.items)
 }
 
 pub async fn release_datasets(state: &State, holder: &str) -> ApiResult<()> {

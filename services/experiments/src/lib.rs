@@ -22,17 +22,16 @@ use std::{net::SocketAddr, path::PathBuf};
 use actix_web::{HttpRequest, rt::spawn, web};
 use anyhow::Result;
 use clap::Args;
-use luthier_fetch::Cache;
 use luthier_platform::{
     ApiResult, Backend, BackendSettings, Caller, Peer,
     blobs::{self, BlobSettings, Blobs},
     chores::{self, Chore},
     server::{self, Check, Service},
 };
+use luthier_protocol::Cache;
 use utoipa_actix_web::service_config::ServiceConfig;
 
 const MIGRATIONS: [(&str, &str); 1] = [("V1__experiments", include_str!("../migrations/V1__experiments.sql"))];
-const CACHE_BYTES: u64 = 1 << 30;
 
 #[derive(Args)]
 pub struct Settings {
@@ -80,7 +79,7 @@ pub async fn run(settings: Settings) -> Result<()> {
     let state = State::new(Experiments {
         blobs: Blobs::open(&settings.blobs, &backend.database).await?,
         datasets: Peer::new("datasets", &settings.datasets_url, &backend.secret),
-        cache: Cache::open(&settings.cache_dir, CACHE_BYTES)?,
+        cache: Cache::open(&settings.cache_dir, 1.0)?,
         backend: backend.clone(),
         settings,
     });
@@ -128,7 +127,7 @@ impl Service for Experiments {
         public_routes(&mut ServiceConfig::new(routes));
         routes.service(queue::pulse).service(queue::claim_run).service(queue::leave);
         routes.service(attempts::report).service(attempts::upload).service(attempts::commit);
-        routes.service(attempts::fetch_file).service(attempts::fetch_dataset);
+        routes.service(attempts::fetch_file).service(attempts::fetch_dataset).service(secrets::reveal_secret);
     }
 
     async fn admit(&self, request: &HttpRequest) -> ApiResult<Option<Caller>> {

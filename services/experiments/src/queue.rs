@@ -68,10 +68,12 @@ async fn take(state: &State, claim: &Claim) -> ApiResult<Option<Run>> {
             started_at = coalesce(started_at, now())
         WHERE NOT EXISTS (SELECT FROM experiments WHERE hardware = $5 AND status = 'running') AND number = (
             SELECT number FROM experiments e WHERE status = 'queued' AND not_before <= now()
-                AND EXISTS (SELECT FROM devices d WHERE (d.identity, d.name) = ($1, $2) AND NOT locked AND {})
+                AND EXISTS (SELECT FROM devices d WHERE (d.identity, d.name) = ($1, $2) AND NOT locked AND {takes})
+                -- After two failures, the fault may be this worker's.
+                AND NOT (fruitless > 1 AND identity = $1 AND EXISTS (SELECT FROM devices d WHERE d.identity <> $1 AND {live} AND {takes}))
             ORDER BY priority DESC, queued LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
         RETURNING *",
-        devices::takes()
+        takes = devices::takes(), live = devices::IS_LIVE
     );
     let Claim { identity, device, hardware, token, .. } = claim;
     let taken = transaction.row(&take, &[identity, &device.name, token, &lease, hardware, &device.worker]).await?;
@@ -83,11 +85,11 @@ async fn take(state: &State, claim: &Claim) -> ApiResult<Option<Run>> {
 }
 
 async fn assign(state: &State, run: &Run) -> ApiResult<Assignment> {
-    let mut datasets = Vec::new();
+    let mut datasets = std::collections::BTreeMap::new();
     for id in run.0.get::<_, Vec<&str>>("datasets") {
-        datasets.push(create::pin_dataset(state, &run.owner(), run.id(), id).await?);
+        datasets.insert(id.into(), create::dataset_files(state, &run.owner(), id).await?);
     }
-    let hub_token = secrets::reveal(state, run.project(), run.0.get("secret")).await?;
+    let hub_token = secrets::hub_token(state, run.project(), run.0.get("secret")).await?;
     let client = state.client().await?;
     let ([_, recipe], files) = (run.recipes(&client).await?, files::of(&client, run).await?);
     Ok(Assignment { experiment: run.id().into(), project: run.project().into(), recipe, hub_token, datasets, files })

@@ -1,4 +1,4 @@
-//! A project's secrets, encrypted. A value leaves only for the worker whose run names it.
+//! A project's secrets, encrypted. A value leaves only for the worker or the import that it is named for.
 
 use actix_web::{
     HttpResponse, delete, get, put,
@@ -30,9 +30,21 @@ pub async fn reveal(state: &State, project: &str, name: Option<&str>) -> ApiResu
         .map_err(|error| ApiError::invalid("secret", error))
 }
 
+#[get("/internal/secrets/{id}")]
+pub async fn reveal_secret(state: State, caller: Caller, id: Path<String>) -> ApiResult<Json<Option<String>>> {
+    reveal(&state, &caller.project, Some(&id)).await.map(Json)
+}
+
+/// A secret may hold other services' credentials too, which must not go to the Hub.
+pub async fn hub_token(state: &State, project: &str, name: Option<&str>) -> ApiResult<Option<String>> {
+    Ok(reveal(state, project, name)
+        .await?
+        .and_then(|secret| luthier_fetch::data::Credentials::parse(&secret).hub_token()))
+}
+
 /// Set a secret
 ///
-/// For admins. Editors can then name it in their experiments.
+/// For admins. Editors can then name it in their experiments and imports.
 #[utoipa::path(request_body = SecretValue, responses((status = 200, body = Secret)))]
 #[put("/api/v1/secrets/{id}")]
 pub async fn set_secret(

@@ -2,6 +2,7 @@
 
 use actix_web::{App, HttpResponse, http::Method, web};
 use luthier_api::Problem;
+use luthier_recipe::{Reading, Recipe, schema};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 use utoipa_actix_web::{AppExt, service_config::ServiceConfig};
@@ -27,11 +28,14 @@ fn describe(services: &[Routes]) -> Value {
     json!(services.iter().fold(application, |application, routes| application.configure(routes)).split_for_parts().1)
 }
 
-/// A service's paths with their methods. One with a fixed name comes before one with `{id}` in its place.
-pub fn operations(service: Routes) -> Vec<(String, Vec<Method>)> {
-    let methods = |item: &Value| {
-        item.as_object().into_iter().flatten().flat_map(|(name, _)| name.to_uppercase().parse()).collect()
-    };
+/// A service's paths with their methods, and whether each takes a query. A path with a fixed name comes before one
+/// with `{id}` in its place.
+pub fn operations(service: Routes) -> Vec<(String, Vec<(Method, bool)>)> {
+    let takes_query =
+        |operation: &Value| operation["parameters"].as_array().into_iter().flatten().any(|one| one["in"] == "query");
+    let method =
+        |(name, operation): (&String, &Value)| Some((name.to_uppercase().parse().ok()?, takes_query(operation)));
+    let methods = |item: &Value| item.as_object().into_iter().flatten().filter_map(method).collect();
     describe(&[service])["paths"]
         .as_object()
         .into_iter()
@@ -52,7 +56,9 @@ impl Services {
         document["security"] = json!([{"key": []}]);
         let components = &mut document["components"];
         components["securitySchemes"] = json!({"key": {"type": "http", "scheme": "bearer"}});
-        components["schemas"]["Recipe"] = recipe_schema();
+        for (name, schema) in [("Recipe", schema::<Recipe>()), ("Reading", schema::<Reading>())] {
+            components["schemas"][name] = closed(schema);
+        }
         let problem = json!({"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}});
         components["responses"] = json!({
             "Refused": {"description": "The request is at fault", "content": problem},
@@ -83,7 +89,8 @@ fn complete(path: &str, operation: &mut Value) {
     }
 }
 
-fn recipe_schema() -> Value {
+/// With no room for unknown keys.
+fn closed(mut schema: Value) -> Value {
     fn close(schema: &mut Value) {
         if schema.get("properties").is_some() {
             schema["additionalProperties"] = false.into();
@@ -94,7 +101,6 @@ fn recipe_schema() -> Value {
             _ => {}
         }
     }
-    let mut schema = luthier_recipe::schema();
     schema.as_object_mut().and_then(|keywords| keywords.shift_remove("$schema"));
     close(&mut schema);
     schema

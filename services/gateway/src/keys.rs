@@ -6,8 +6,8 @@ use actix_web::{
 };
 use luthier_api::{Key, NewKey, NewProject, Page, PageQuery, Role, new_id};
 use luthier_platform::{
-    ApiError, ApiResult, Backend, Body, Caller, Credential, Found, Idempotency, Paging, Query, Sql, ensure_name,
-    ensure_word,
+    ApiError, ApiResult, Backend, Body, Caller, Credential, Found, Idempotency, NoQuery, Paging, Query, Sql,
+    ensure_name, ensure_word,
 };
 use tokio_postgres::Row;
 
@@ -75,6 +75,7 @@ async fn issue(
 #[post("/api/v1/projects")]
 pub async fn create_project(
     state: State,
+    _: Query<NoQuery>,
     caller: Caller,
     idempotency: Idempotency,
     body: Body<NewProject>,
@@ -94,6 +95,7 @@ pub async fn create_project(
 #[post("/api/v1/keys")]
 pub async fn create_key(
     state: State,
+    _: Query<NoQuery>,
     caller: Caller,
     idempotency: Idempotency,
     body: Body<NewKey>,
@@ -118,7 +120,7 @@ pub async fn list_keys(state: State, caller: Caller, query: Query<PageQuery>) ->
 /// For admins. A project's last admin key cannot be revoked.
 #[utoipa::path(responses((status = 204)))]
 #[delete("/api/v1/keys/{id}")]
-pub async fn revoke_key(state: State, caller: Caller, id: Path<String>) -> ApiResult<HttpResponse> {
+pub async fn revoke_key(state: State, _: Query<NoQuery>, caller: Caller, id: Path<String>) -> ApiResult<HttpResponse> {
     caller.ensure_role(Role::Admin)?;
     let (mut client, project) = (state.backend.database.client().await?, &caller.project);
     let transaction = client.transaction().await?;

@@ -4,7 +4,6 @@ mod admission;
 mod delivery;
 mod document;
 mod keys;
-mod network;
 mod proxy;
 mod webhooks;
 
@@ -13,6 +12,7 @@ use std::{net::SocketAddr, num::NonZeroU32, time::Duration};
 use actix_web::{HttpRequest, rt::spawn, web};
 use anyhow::{Result, ensure};
 use clap::Args;
+use luthier_fetch::{Network, network};
 use luthier_platform::{
     ApiResult, Backend, BackendSettings, Caller, Credential, Peer, chores,
     server::{self, Check, Service},
@@ -21,8 +21,8 @@ use reqwest::Method;
 use url::Url;
 use utoipa_actix_web::service_config::ServiceConfig;
 
+use crate::admission::Admission;
 pub use crate::document::{Routes, Services};
-use crate::{admission::Admission, network::Network};
 
 const MIGRATIONS: [(&str, &str); 1] = [("V1__gateway", include_str!("../migrations/V1__gateway.sql"))];
 

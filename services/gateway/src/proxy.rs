@@ -13,7 +13,7 @@ use actix_web::{
 };
 use futures_util::{StreamExt, stream};
 use luthier_api::{IDEMPOTENCY_KEY, worker};
-use luthier_platform::{ApiError, ApiResult, Caller, Credential, JSON_BYTES, Peer, read_limited};
+use luthier_platform::{ApiError, ApiResult, Caller, Credential, JSON_BYTES, NoQuery, Peer, Query, read_limited};
 use reqwest::{Body, Method, RequestBuilder};
 use tokio::sync::mpsc;
 
@@ -27,20 +27,22 @@ type Choice = fn(&Gateway) -> &Peer;
 
 pub fn add_routes(routes: &mut web::ServiceConfig, gateway: &Gateway) {
     let (experiments, datasets): (Choice, Choice) = (|gateway| &gateway.experiments, |gateway| &gateway.datasets);
-    let handler =
-        |peer: Choice| move |state: State, request: HttpRequest, body: Payload| forward(peer, state, request, body);
+    let handler = |peer: Choice, takes_query: bool| {
+        move |state: State, request: HttpRequest, body: Payload, query: ApiResult<Query<NoQuery>>| async move {
+            query.err().filter(|_| !takes_query).map_or(Ok(()), Err)?;
+            forward(peer, state, request, body).await
+        }
+    };
     for (service, peer) in [(gateway.services.experiments, experiments), (gateway.services.datasets, datasets)] {
         for (path, methods) in operations(service) {
-            let allowed = methods.iter().map(|method| method.as_str()).collect::<Vec<_>>().join(", ");
+            let allowed = methods.iter().map(|(method, _)| method.as_str()).collect::<Vec<_>>().join(", ");
             let resource = web::resource(path).default_service(web::to(move || refuse_method(allowed.clone())));
-            routes.service(
-                methods
-                    .into_iter()
-                    .fold(resource, |resource, method| resource.route(web::method(method).to(handler(peer)))),
-            );
+            routes.service(methods.into_iter().fold(resource, |resource, (method, takes_query)| {
+                resource.route(web::method(method).to(handler(peer, takes_query)))
+            }));
         }
     }
-    routes.route(&format!("{}/{{rest:.*}}", worker::PREFIX), web::to(handler(experiments)));
+    routes.route(&format!("{}/{{rest:.*}}", worker::PREFIX), web::to(handler(experiments, true)));
 }
 
 async fn refuse_method(allowed: String) -> actix_web::CustomizeResponder<ApiResult<HttpResponse>> {

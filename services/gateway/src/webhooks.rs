@@ -6,7 +6,9 @@ use actix_web::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use luthier_api::{Delivery, EVENT_TYPES, NewWebhook, Page, PageQuery, Role, Webhook, new_id};
-use luthier_platform::{ApiError, ApiResult, Body, Caller, Found, Idempotency, Paging, Query, Sql, ensure_field};
+use luthier_platform::{
+    ApiError, ApiResult, Body, Caller, Found, Idempotency, NoQuery, Paging, Query, Sql, ensure_field,
+};
 use tokio_postgres::Row;
 
 use crate::{State, delivery::signing_key};
@@ -17,11 +19,17 @@ const FIND: &str = "SELECT * FROM webhooks WHERE id = $1 AND project = $2";
 fn describe(row: &Row) -> ApiResult<Webhook> {
     Ok(Webhook {
         id: row.get("id"),
-        url: row.get("url"),
+        url: without_password(row.get("url")),
         events: row.get("events"),
         created_at: row.get("created_at"),
         secret: None,
     })
+}
+
+fn without_password(text: &str) -> String {
+    let Some(mut url) = url::Url::parse(text).ok().filter(|url| url.password().is_some()) else { return text.into() };
+    let _ = url.set_password(Some("hidden"));
+    url.into()
 }
 
 /// Create a webhook
@@ -31,6 +39,7 @@ fn describe(row: &Row) -> ApiResult<Webhook> {
 #[post("/api/v1/webhooks")]
 pub async fn create_webhook(
     state: State,
+    _: Query<NoQuery>,
     caller: Caller,
     idempotency: Idempotency,
     body: Body<NewWebhook>,
@@ -73,7 +82,12 @@ pub async fn list_webhooks(state: State, caller: Caller, query: Query<PageQuery>
 /// For admins. Deliveries that are still pending are dropped.
 #[utoipa::path(responses((status = 204)))]
 #[delete("/api/v1/webhooks/{id}")]
-pub async fn delete_webhook(state: State, caller: Caller, id: Path<String>) -> ApiResult<HttpResponse> {
+pub async fn delete_webhook(
+    state: State,
+    _: Query<NoQuery>,
+    caller: Caller,
+    id: Path<String>,
+) -> ApiResult<HttpResponse> {
     caller.ensure_role(Role::Admin)?;
     let sql = "DELETE FROM webhooks WHERE id = $1 AND project = $2 RETURNING id";
     state.backend.database.client().await?.row(sql, &[&*id, &caller.project]).await?.found("webhook", &id)?;

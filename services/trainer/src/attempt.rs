@@ -27,7 +27,7 @@ pub struct Attempt<'a> {
     pub assignment: Assignment,
     /// Shows the attempt's token.
     pub client: Client,
-    /// The engine's working folder: `run/`, links to the data, and the checkpoints that wait to be uploaded.
+    /// The engine's working folder: `run/`, and the checkpoints that wait to be uploaded.
     pub folder: PathBuf,
     pub spool: Spool,
     pub uploader: Uploader,

@@ -12,7 +12,7 @@ mod uploader;
 use std::{
     fs,
     net::SocketAddr,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::PathBuf,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
@@ -26,12 +26,11 @@ use luthier_api::{
     Client, Problem, new_token,
     worker::{self, Assignment, Claim},
 };
-use luthier_fetch::Cache;
 use luthier_platform::{
     ApiResult, Caller,
     server::{self, Check, STOPPING, Service},
 };
-use luthier_protocol::{atomic, launch};
+use luthier_protocol::{Cache, launch};
 use reqwest::Method;
 use tokio::time::{sleep, timeout};
 
@@ -63,7 +62,7 @@ pub struct Settings {
     /// The devices to offer, as in cuda:0,cuda:1 [default: the CPU and every GPU]
     #[arg(long, env = "LUTHIER_DEVICES", value_delimiter = ',')]
     devices: Vec<String>,
-    /// The disk space for cached models and datasets; those in use stay whatever their size
+    /// The disk space for cached models, datasets and tokens; those in use stay whatever their size
     #[arg(long, env = "LUTHIER_CACHE_GIB", default_value_t = 50.0, value_name = "N")]
     cache_gib: f64,
     /// Folders in which a recipe may name a model, separated by commas
@@ -94,11 +93,10 @@ pub async fn run(mut settings: Settings) -> Result<()> {
     let lock = lock.with_context(|| format!("cannot use {}", folder.display()))?;
     lock.try_lock().with_context(|| format!("another worker is using {}", folder.display()))?;
     settings.worker_dir = folder.canonicalize()?;
-    let identity_file = settings.worker_dir.join("identity");
-    if !identity_file.exists() {
-        atomic::write_file(&identity_file, new_token().as_bytes())?;
-    }
-    let identity = fs::read_to_string(identity_file)?;
+    // The same after a restart, but not for a copy of the folder or of the machine.
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| new_token());
+    let place = lock.metadata().map(|folder| (folder.dev(), folder.ino(), folder.created().ok()))?;
+    let identity = format!("{:.32}", blake3::hash(format!("{boot}{place:?}").as_bytes()).to_hex());
     let slots = hardware::discover(&settings, &identity)?;
     let worker = web::Data::new(Worker {
         client: Client::new(
@@ -106,7 +104,7 @@ pub async fn run(mut settings: Settings) -> Result<()> {
             &settings.worker_token,
             Duration::MAX,
         )?,
-        cache: Cache::open(&settings.worker_dir.join("cache"), (settings.cache_gib * f64::from(1 << 30)) as u64)?,
+        cache: Cache::open(&settings.worker_dir.join("cache"), settings.cache_gib)?,
         is_connected: false.into(),
         settings,
     });

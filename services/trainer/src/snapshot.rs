@@ -17,7 +17,7 @@ use crate::attempt::Attempt;
 pub struct Snapshot {
     links: TempDir,
     pub files: Vec<Version>,
-    /// With the engine's defaults filled in, and the user's own names for the data and the resources.
+    /// With the engine's defaults filled in, and the user's own `resources`.
     pub recipe: Value,
     pub summary: Option<Summary>,
 }
@@ -49,13 +49,7 @@ impl Snapshot {
             files.push(Version::of(&file, &path)?);
         }
         let (mut recipe, asked) = (json!(run.recipe()?.context("the run has no recipe")?), &attempt.assignment.recipe);
-        for pointer in ["/data/train", "/data/validation", "/resources"] {
-            recipe
-                .pointer_mut(pointer)
-                .zip(asked.pointer(pointer))
-                .into_iter()
-                .for_each(|(own, asked)| own.clone_from(asked));
-        }
+        recipe["resources"] = asked["resources"].clone();
         Ok(Self { links, files, recipe, summary: run.summary()? })
     }
 

@@ -11,7 +11,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, is_stale};
 
 const BATCH_BYTES: u64 = 256 << 10;
 const LONGEST_MESSAGE: usize = 16 << 10;
@@ -66,7 +66,7 @@ impl Spool {
         let _ = self.stored.subscribe().wait_for(|&stored| stored >= written).await;
     }
 
-    /// Sends events and renews the lease. It returns only when the service refuses.
+    /// Sends events and renews the lease. It returns only when the run is this attempt's no more.
     pub async fn report(&self, attempt: &Attempt<'_>, claim: &Claim) -> Result<()> {
         let mut first = 0;
         loop {
@@ -78,8 +78,16 @@ impl Spool {
             let events = bytes.lines().map(|line| Event::parse(&line?)).collect::<Result<_>>()?;
             let (report, client) = (Report { first, events, claim: claim.clone() }, &attempt.client);
             let request = || client.request(Method::POST, &["attempt", "report"]).json(&report).timeout(PATIENCE);
-            let orders: Orders =
-                client.persist(async || attempt.worker.note_contact(client.exchange(request()).await)).await?;
+            let sent = client.persist(async || attempt.worker.note_contact(client.exchange(request()).await)).await;
+            let orders: Orders = match sent {
+                // Whatever else is wrong may pass, and if it does not, the lease runs out.
+                Err(error) if !is_stale(&error) => {
+                    tracing::warn!(cause = format!("{error:#}"), "a report was refused");
+                    sleep(GATHERING + IDLE).await;
+                    continue;
+                }
+                sent => sent?,
+            };
             if orders.stop {
                 attempt.stop.cancel();
             }

@@ -1,12 +1,13 @@
 //! Brings a run's model, data and stored files to this worker.
 
-use std::{os::unix::fs::symlink, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
-use luthier_api::{Dataset, FileQuery, RunFile, Transfer};
-use luthier_fetch::{Held, Model, Source};
-use luthier_protocol::{BadInput, Checkpoints, Supervision, TrainRequest};
-use luthier_recipe::DeviceChoice;
+use anyhow::{Context, Result, ensure};
+use luthier_api::{Content, ContentQuery, DatasetFile, FileQuery, RunFile, Transfer};
+use luthier_fetch::{Model, Source};
+use luthier_protocol::{BadInput, Checkpoints, Held, Supervision, TrainRequest};
+use luthier_recipe::{Data, DeviceChoice};
+use luthier_tables::{Input, Inputs};
 use reqwest::Method;
 use tokio::{fs, task::spawn_blocking};
 
@@ -19,18 +20,8 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     let mut recipe = luthier_recipe::from_value(attempt.assignment.recipe.clone()).bad_input()?;
     // A folder that this worker may not read may be open to another.
     let source = Source::new(&recipe.model, &attempt.worker.settings.allow_folder)?;
-    let data = async {
-        let mut held = Vec::new();
-        for (key, source) in recipe.data.sources() {
-            let dataset = attempt.assignment.datasets.iter().find(|dataset| *source == *dataset.id);
-            let (entry, link) =
-                dataset_file(attempt, dataset.with_context(|| format!("{key} is not a dataset")).bad_input()?).await?;
-            held.push(entry);
-            *source = link;
-        }
-        Ok(held)
-    };
-    let ((model, model_entry), mut held, ()) = tokio::try_join!(model(attempt, source), data, restore(attempt))?;
+    let ((model, model_entry), (inputs, mut held), ()) =
+        tokio::try_join!(model(attempt, source), inputs(attempt, &recipe.data), restore(attempt))?;
     held.extend(model_entry);
     let cache = attempt.worker.cache.clone();
     spawn_blocking(move || {
@@ -42,7 +33,17 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     recipe.resources.device =
         if attempt.slot.gpu_uuid.is_some() { DeviceChoice::Cuda(None) } else { DeviceChoice::Cpu };
     let supervision = Some(Supervision { device_lock: attempt.slot.lock_file()? });
-    Ok((TrainRequest { recipe, base: model.folder, output: "run".into(), supervision }, held))
+    Ok((
+        TrainRequest {
+            recipe,
+            base: model.folder,
+            inputs,
+            cache: attempt.worker.cache.clone(),
+            output: "run".into(),
+            supervision,
+        },
+        held,
+    ))
 }
 
 async fn model(attempt: &Attempt<'_>, source: Source) -> Result<(Model, Option<Held>)> {
@@ -50,7 +51,7 @@ async fn model(attempt: &Attempt<'_>, source: Source) -> Result<(Model, Option<H
     loop {
         let (cache, source) = (attempt.worker.cache.clone(), source.clone());
         let (project, token) = (attempt.assignment.project.clone(), attempt.assignment.hub_token.clone());
-        let mut fetch = spawn_blocking(move || cache.model(&source, &project, token.as_deref(), true));
+        let mut fetch = spawn_blocking(move || source.fetch(&cache, &project, token.as_deref(), true));
         let fetched = match tokio::time::timeout(Duration::from_secs(2), &mut fetch).await {
             Ok(fetched) => fetched,
             Err(_) => attempt.spool.note("downloading the model").map(|()| fetch)?.await,
@@ -65,30 +66,40 @@ async fn model(attempt: &Attempt<'_>, source: Source) -> Result<(Model, Option<H
     }
 }
 
-/// The cache's entry, and a link to it under the dataset's own name, relative to the engine's folder.
-async fn dataset_file(attempt: &Attempt<'_>, dataset: &Dataset) -> Result<(Held, PathBuf)> {
-    let entry = attempt.worker.cache.hold("datasets", &dataset.hash)?;
-    let content = entry.folder.join("content");
-    if !content.exists() {
-        let aside = tempfile::NamedTempFile::new_in(&entry.folder)?;
-        let request = attempt.client.request(Method::GET, &["attempt", "datasets", &dataset.id]);
-        attempt.client.download(request, aside.path(), dataset.bytes, &dataset.hash, &quietly()).await?;
-        fs::File::open(aside.path()).await?.sync_all().await?;
-        aside.persist(&content)?;
+async fn inputs(attempt: &Attempt<'_>, data: &Data) -> Result<(Inputs, Vec<Held>)> {
+    let (mut inputs, mut held) = (Inputs::default(), Vec::new());
+    for (key, place) in data.places() {
+        let found = place.dataset_id().and_then(|id| attempt.assignment.datasets.get_key_value(id));
+        let (id, files) = found.with_context(|| format!("{key} is not a dataset")).bad_input()?;
+        let entry = attempt.worker.cache.hold("datasets", id)?;
+        let path = |content: &Content| entry.folder.join(&content.hash);
+        let input =
+            Input::new(files.iter().map(|file| file.at(path)).collect(), &place, &data.reading, key != "data.train")
+                .bad_input()?;
+        let wanted = files.iter().filter(|file| file.split == input.files[0].split).flat_map(DatasetFile::contents);
+        for content in wanted.filter(|content| !path(content).exists()) {
+            let aside = tempfile::NamedTempFile::new_in(&entry.folder)?;
+            let request = attempt
+                .client
+                .request(Method::GET, &["attempt", "datasets", id])
+                .query(&ContentQuery { hash: Some(content.hash.clone()) });
+            attempt.client.download(request, aside.path(), content.bytes, &content.hash, &quietly()).await?;
+            fs::File::open(aside.path()).await?.sync_all().await?;
+            // Another run may be reading the copy that it made meanwhile.
+            let _ = aside.persist_noclobber(path(content));
+        }
+        inputs.push(key, input);
+        held.push(entry);
     }
-    let link: PathBuf = ["data", &dataset.id, &dataset.name].iter().collect();
-    if !attempt.folder.join(&link).exists() {
-        fs::create_dir_all(attempt.folder.join("data").join(&dataset.id)).await?;
-        symlink(content, attempt.folder.join(&link))?;
-    }
-    Ok((entry, link))
+    Ok((inputs, held))
 }
 
 /// What the engine needs of the run folder. It writes the results anew.
 async fn restore(attempt: &Attempt<'_>) -> Result<()> {
+    let mut damaged = BTreeSet::new();
     for stored in &attempt.assignment.files {
         let RunFile { path, bytes, hash } = &stored.file;
-        let is_checkpoint = Checkpoints::step_of(path).is_some();
+        let step = Checkpoints::step_of(path);
         if !RunFile::is_plain(path) || !RunFile::is_state(path) {
             continue;
         }
@@ -99,12 +110,19 @@ async fn restore(attempt: &Attempt<'_>) -> Result<()> {
         match attempt.client.download(request, &target, *bytes, hash, &quietly()).await {
             Ok(()) => attempt.uploader.know(&target, stored)?,
             // The store lost or damaged it. The engine finds that too, and falls back on the checkpoint before.
-            Err(error) if is_checkpoint && !is_stale(&error) && !error.is::<std::io::Error>() => {
+            Err(error) if step.is_some() && !is_stale(&error) && !error.is::<std::io::Error>() => {
                 attempt.spool.warn(&format!("cannot fetch {path}: {error}"))?;
+                damaged.extend(step);
             }
             Err(error) => return Err(error.context(format!("cannot fetch {path}"))),
         }
     }
+    // Starting over would replace checkpoints that may yet come back.
+    let mut steps = attempt.assignment.files.iter().filter_map(|stored| Checkpoints::step_of(&stored.file.path));
+    ensure!(
+        damaged.is_empty() || steps.any(|step| !damaged.contains(&step)),
+        "the blob store gives none of its checkpoints whole; repair that and retry, or clone it to start over"
+    );
     Ok(())
 }
 

@@ -102,9 +102,11 @@ impl Uploader {
         }
         let request =
             client.request(Method::PUT, &["attempt", "blob"]).query(&FileQuery { path: version.path.clone() });
-        let request = request
-            .header("content-type", "application/octet-stream")
-            .body(Client::file_body(link, version.bytes, quietly()).await?);
+        let request = request.header("content-type", "application/octet-stream").body(Client::file_body(
+            link,
+            version.bytes,
+            quietly(),
+        ));
         let stored: StoredFile = client.exchange(request).await?;
         ensure!(stored.file.hash == hash_file(link, version.bytes).await?, "{} changed on its way", version.path);
         self.known.borrow_mut().insert(version.clone(), stored.clone());

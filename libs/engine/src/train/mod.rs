@@ -7,8 +7,8 @@ mod journal;
 mod objective;
 mod optimizer;
 mod results;
+mod sequences;
 mod start;
-mod token_file;
 mod trainer;
 
 use std::{fs, time::Instant};
@@ -47,7 +47,7 @@ fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<S
     if let Some(gib) = request.recipe.resources.memory_gib {
         hardware.ensure_memory((gib * f64::from(1 << 30)) as u64, "that is what resources.memory_gib asks for")?;
     }
-    let (job, format) = Job::prepare(request, &hardware, run)?;
+    let (job, format) = Job::prepare(request, &hardware, run, caller)?;
     if let Some(summary) = run.summary()?.filter(|summary| summary.status == Status::Succeeded && run.model().exists())
     {
         if run.recipe()?.is_some_and(|saved| saved.model != job.recipe.model) {

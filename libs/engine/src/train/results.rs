@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use luthier_arch::Footprint;
+use luthier_prompts::{Rows, Sequence};
 use luthier_protocol::{Checkpoint, Event, Failure, Prediction, Sampling, Scores, Status, Summary, atomic};
-use luthier_recipe::{Keep, Metric};
+use luthier_recipe::{Keep, Metric, Task};
 use luthier_weights::FloatType;
 
-use super::{job::Validation, objective::next_token_losses, token_file::TokenFile, trainer::Trainer};
+use super::{objective::next_token_losses, sequences, trainer::Trainer};
 use crate::generate::generate;
 
 /// Rows packed together for evaluation, and answers generated together.
@@ -24,12 +25,10 @@ impl RowLosses {
 }
 
 impl Trainer<'_> {
-    pub(super) fn row_losses(&self, tokens: &TokenFile, count: usize) -> Result<RowLosses> {
+    pub(super) fn row_losses(&self, from: &Rows, count: usize) -> Result<RowLosses> {
         let mut rows = vec![(0.0, 0); count];
         for first in (0..rows.len()).step_by(ROWS_AT_A_TIME) {
-            for pass in
-                self.passes((first..rows.len().min(first + ROWS_AT_A_TIME)).flat_map(|row| tokens.row(row)).collect())
-            {
+            for pass in self.passes(sequences::read(from, first..count.min(first + ROWS_AT_A_TIME))?) {
                 self.ensure_not_stopped()?;
                 let losses = Vec::<f64>::try_from(tch::no_grad(|| next_token_losses(&self.model, &pass, None).each))?;
                 let owners = pass.iter().flat_map(|sequence| sequence.learned().map(|_| sequence.row));
@@ -67,15 +66,17 @@ impl Trainer<'_> {
         }
         self.write_model()?;
 
-        let (mut scores, mut predictions) = (None, Vec::new());
-        if let Some(validation) = &job.validation {
+        let mut scores = None;
+        if let Some(rows) = job.validation.as_ref().map(|validation| &validation.rows) {
             let losses = match self.evaluated.take() {
-                Some((step, losses)) if step == kept_step && losses.0.len() == validation.tokens.rows() => losses,
-                _ => self.row_losses(&validation.tokens, validation.tokens.rows())?,
+                Some((step, losses)) if step == kept_step && losses.0.len() == rows.count() => losses,
+                _ => self.row_losses(rows, rows.count())?,
             };
-            (scores, predictions) = (Some(self.scores(losses.mean())), self.predictions(validation, &losses)?);
+            self.write_predictions(rows, &losses)?;
+            scores = Some(self.scores(losses.mean()));
+        } else {
+            self.run.write_predictions(std::iter::empty())?;
         }
-        self.run.write_predictions(&predictions)?;
         Ok(Summary { validation: scores, kept_step: Some(kept_step), ..self.summary(Status::Succeeded) })
     }
 
@@ -108,10 +109,23 @@ impl Trainer<'_> {
         })
     }
 
-    fn predictions(&self, validation: &Validation, losses: &RowLosses) -> Result<Vec<Prediction>> {
+    /// A row's last prompt and its answer; of plain text, its first half and the rest.
+    fn question(&self, rows: &Rows, row: usize) -> Result<(Vec<u32>, String)> {
+        let mut example = rows.get(row)?;
+        let Sequence { mut ids, learned } = example.sequences.pop().unwrap_or_default();
+        if self.job.recipe.task == Task::Text {
+            example.answer = self.model.format.decode(&ids.split_off(ids.len() / 2))?;
+        } else {
+            ids.truncate(learned.iter().rposition(|is_learned| !is_learned).map_or(0, |place| place + 1));
+        }
+        Ok((ids, example.answer))
+    }
+
+    fn write_predictions(&self, rows: &Rows, losses: &RowLosses) -> Result<()> {
         let settings = &self.job.recipe.evaluation;
-        let prompt = |row| validation.tokens.row(row).last().map(|sequence| sequence.last_prompt()).unwrap_or_default();
-        let prompts: Vec<_> = (0..validation.tokens.rows().min(settings.predictions)).map(prompt).collect();
+        let prompts = (0..rows.count().min(settings.predictions))
+            .map(|row| Ok(self.question(rows, row)?.0))
+            .collect::<Result<Vec<_>>>()?;
         if !prompts.is_empty() {
             self.journal.record(&Event::Note {
                 message: format!("answering {} validation rows for predictions.jsonl", prompts.len()),
@@ -133,15 +147,16 @@ impl Trainer<'_> {
             )?);
             self.ensure_not_stopped()?;
         }
-        let prediction = |(row, (target, &(sum, count))): (usize, (&String, &(f64, usize)))| {
+        let prediction = |(row, &(sum, count)): (usize, &(f64, usize))| {
+            let (prompt, target) = self.question(rows, row)?;
             Ok(Prediction {
-                input: self.model.format.decode(&prompt(row))?,
-                target: target.clone(),
+                input: self.model.format.decode(&prompt)?,
+                target,
                 prediction: answers.get(row).map(|answer| answer.text.clone()),
                 scores: self.scores(sum / count as f64),
             })
         };
-        validation.targets.iter().zip(&losses.0).enumerate().map(prediction).collect()
+        self.run.write_predictions(losses.0.iter().enumerate().map(prediction))
     }
 
     pub fn summary(&self, status: Status) -> Summary {

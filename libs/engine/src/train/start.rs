@@ -66,8 +66,8 @@ impl<'a> Trainer<'a> {
         events.push(Event::Started {
             step: progress.step,
             steps: job.schedule.steps,
-            train_rows: job.train.rows(),
-            validation_rows: job.validation.as_ref().map_or(0, |validation| validation.tokens.rows()),
+            train_rows: job.train.count(),
+            validation_rows: job.validation.as_ref().map_or(0, |validation| validation.rows.count()),
             parameters: footprint.parameters,
             trained_parameters: footprint.trained_parameters,
             environment: environment.clone(),
@@ -77,7 +77,7 @@ impl<'a> Trainer<'a> {
         events.iter().try_for_each(|event| journal.record(event))?;
 
         let (model, order, clock) =
-            (Model { decoder, adapter, format }, Order::new(job.train.rows(), settings), (start, progress.seconds));
+            (Model { decoder, adapter, format }, Order::new(job.train.count(), settings), (start, progress.seconds));
         Ok(Self {
             job,
             run,

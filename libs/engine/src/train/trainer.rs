@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use luthier_models::Training;
+use luthier_prompts::Rows;
 use luthier_protocol::{Environment, Evaluated, Event, Failure, Progress, RunFolder};
 use luthier_tensors::random::{hash, hash_name};
 use tch::{Kind, Tensor};
@@ -16,7 +17,7 @@ use super::{
     objective::next_token_losses,
     optimizer::Optimizer,
     results::RowLosses,
-    token_file::{StoredSequence, TokenFile},
+    sequences::{self, RowSequence},
 };
 use crate::{caller::Caller, model::Model};
 
@@ -54,8 +55,8 @@ impl<'a> Trainer<'a> {
             if step > first_step && (is_timed || is_counted) {
                 self.save_checkpoint()?;
             }
-            if let Some((tokens, rows)) = due {
-                self.evaluate(tokens, rows)?;
+            if let Some((rows, count)) = due {
+                self.evaluate(rows, count)?;
             }
             if step == steps {
                 return Ok(());
@@ -67,16 +68,16 @@ impl<'a> Trainer<'a> {
     /// One optimiser step; gives its seconds. Nothing changes unless it completes.
     fn step(&mut self, is_timed: bool) -> Result<f64> {
         let (start, done, settings) = (Instant::now(), self.progress.step, &self.job.recipe.training);
-        let sequences: Vec<_> = self.order.batch(done).iter().flat_map(|&row| self.job.train.row(row)).collect();
-        let tokens = sequences.iter().map(|sequence| sequence.tokens() as u64).sum();
+        let sequences = sequences::read(&self.job.train, self.order.batch(done).iter().copied())?;
+        let tokens = sequences.iter().map(|sequence| sequence.ids().len() as u64).sum();
         // The whole step's count, so that passes of any size add up to the same gradient.
         let learned = sequences.iter().map(|sequence| sequence.learned().count()).sum::<usize>() as f64;
 
         let mut parts = Vec::new();
         for pass in self.passes(sequences) {
             self.ensure_not_stopped()?;
-            let seed = |sequence: &StoredSequence| {
-                hash(&[settings.seed, hash_name("dropout"), done as u64, sequence.number as u64])
+            let seed = |sequence: &RowSequence| {
+                hash(&[settings.seed, hash_name("dropout"), done as u64, sequence.row as u64, sequence.part as u64])
             };
             let training =
                 Training { dropout_seeds: &pass.iter().map(seed).collect::<Vec<_>>(), recompute: settings.recompute };
@@ -107,8 +108,8 @@ impl<'a> Trainer<'a> {
         Ok(seconds)
     }
 
-    /// The validation tokens and how many of their rows to score, if this step awaits that.
-    fn due_evaluation(&self) -> Option<(&'a TokenFile, usize)> {
+    /// The validation rows and how many of them to score, if this step awaits that.
+    fn due_evaluation(&self) -> Option<(&'a Rows, usize)> {
         let (validation, recipe, step) = (self.job.validation.as_ref()?, &self.job.recipe, self.progress.step);
         let is_due = match step {
             0 => recipe.evaluation.before_training,
@@ -117,11 +118,11 @@ impl<'a> Trainer<'a> {
         let most_rows =
             recipe.evaluation.batches.map_or(usize::MAX, |batches| batches.saturating_mul(recipe.training.batch_size));
         let is_done = self.progress.latest.is_some_and(|latest| latest.step == step);
-        (is_due && !is_done).then(|| (&validation.tokens, validation.tokens.rows().min(most_rows)))
+        (is_due && !is_done).then(|| (&validation.rows, validation.rows.count().min(most_rows)))
     }
 
-    fn evaluate(&mut self, tokens: &TokenFile, rows: usize) -> Result<()> {
-        let (step, losses) = (self.progress.step, self.row_losses(tokens, rows)?);
+    fn evaluate(&mut self, rows: &Rows, count: usize) -> Result<()> {
+        let (step, losses) = (self.progress.step, self.row_losses(rows, count)?);
         let latest = Evaluated { step, loss: losses.mean() };
         self.journal.record(&Event::Evaluated { step, scores: self.scores(latest.loss) })?;
         (self.progress.latest, self.evaluated) = (Some(latest), Some((step, losses)));
@@ -145,8 +146,8 @@ impl<'a> Trainer<'a> {
         self.caller.hold_still()
     }
 
-    pub(super) fn passes<'s>(&self, sequences: Vec<StoredSequence<'s>>) -> Vec<Vec<StoredSequence<'s>>> {
-        self.limits.pack(sequences, |sequence| sequence.tokens())
+    pub(super) fn passes(&self, sequences: Vec<RowSequence>) -> Vec<Vec<RowSequence>> {
+        self.limits.pack(sequences, |sequence| sequence.ids().len())
     }
 
     pub(super) fn ensure_not_stopped(&self) -> Result<()> {

@@ -17,25 +17,31 @@ use tokio::{
 use tokio_util::io::ReaderStream;
 
 use super::Chunks;
-use crate::ApiResult;
+use crate::{ApiResult, Sql};
 
 const BUFFER_BYTES: usize = 1 << 20;
 /// Tells the store from the empty folder that an unmounted volume leaves.
 const MARKER: &str = ".luthier-blobs";
 
 #[derive(Clone)]
-pub struct Folder(PathBuf);
+pub struct Folder(pub PathBuf);
 
 impl Folder {
-    pub fn open(root: &Path) -> Result<Self> {
-        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(root);
-        made.and_then(|()| std::fs::write(root.join(MARKER), ""))
-            .with_context(|| format!("cannot keep blobs in {}", root.display()))?;
+    /// Only an installation's first start makes the store.
+    pub async fn open(root: &Path, sql: &impl Sql) -> Result<Self> {
+        if sql.row("SELECT FROM blob_folder", &[]).await?.is_none() {
+            let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(root);
+            made.and_then(|()| std::fs::File::create(root.join(MARKER))?.sync_all())
+                .with_context(|| format!("cannot keep blobs in {}", root.display()))?;
+            sql.run("INSERT INTO blob_folder VALUES (true) ON CONFLICT DO NOTHING", &[]).await?;
+        }
         Ok(Self(std::path::absolute(root)?))
     }
 
     pub async fn ensure_present(&self) -> Result<()> {
-        fs::metadata(self.0.join(MARKER)).await.map(drop).with_context(|| format!("{} is gone", self.0.display()))
+        fs::metadata(self.0.join(MARKER)).await.map(drop).with_context(|| {
+            format!("{} is not the blob store, which has the file {MARKER}; is its volume mounted?", self.0.display())
+        })
     }
 
     pub async fn write(&self, key: &str, mut next: impl AsyncFnMut() -> ApiResult<Option<Bytes>>) -> Result<()> {

@@ -84,7 +84,7 @@ pub async fn hasten(sql: &impl Sql, prefix: &str) -> ApiResult<()> {
 impl Blobs {
     pub async fn open(settings: &BlobSettings, database: &Database) -> Result<Self> {
         let store = match settings.blobs.split_once("://") {
-            None => Store::Folder(Folder::open(settings.blobs.as_ref())?),
+            None => Store::Folder(Folder::open(settings.blobs.as_ref(), &database.client().await?).await?),
             Some(("s3", place)) => Store::S3(Bucket::open(place).await),
             Some((scheme, _)) => anyhow::bail!("the blob store is a folder or s3://BUCKET, not {scheme}://"),
         };
@@ -122,6 +122,11 @@ impl Blobs {
             Store::S3(bucket) => bucket.read(key, range).await,
         };
         chunks.map_err(unavailable)?.ok_or_else(|| anyhow!("{NAME} has lost {key}, or the end of it").into())
+    }
+
+    /// Where the store is a folder: the blob's file, which never changes.
+    pub fn path(&self, key: &str) -> Option<std::path::PathBuf> {
+        if let Store::Folder(folder) = &self.store { Some(folder.0.join(key)) } else { None }
     }
 
     /// For a range that is known to be small.

@@ -2,14 +2,14 @@
 
 use std::{
     net::IpAddr,
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, OnceLock},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use reqwest::{
-    RequestBuilder,
+    Client, RequestBuilder,
     dns::{Addrs, Name, Resolve, Resolving},
     redirect::Policy,
 };
@@ -19,6 +19,9 @@ use url::{Host, Url};
 const NOT_PUBLIC: &str = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 \
     192.0.2.0/24 192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 \
     ::/3 4000::/2 8000::/1 2001::/23 2001:db8::/32 2002::/16 3fff::/20";
+
+const REFUSAL: &str = "that is a private address; an admin allows such with --allow-network";
+const MOST_REDIRECTS: usize = 10;
 
 static PRIVATE: LazyLock<Vec<IpNet>> =
     LazyLock::new(|| NOT_PUBLIC.split_whitespace().map(|range| parse(range).expect("a range")).collect());
@@ -37,11 +40,17 @@ struct Guard(Arc<[IpNet]>);
 impl Guard {
     fn ensure_allowed(&self, address: IpAddr) -> Result<()> {
         let is_in = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&address.to_canonical()));
-        ensure!(
-            !is_in(&PRIVATE) || is_in(&self.0),
-            "that is a private address; an admin allows such with --allow-network"
-        );
+        ensure!(!is_in(&PRIVATE) || is_in(&self.0), REFUSAL);
         Ok(())
+    }
+
+    /// An address in a URL is never looked up, so the resolver does not see it.
+    fn ensure_host_allowed(&self, url: &Url) -> Result<()> {
+        match url.host() {
+            Some(Host::Ipv4(address)) => self.ensure_allowed(address.into()),
+            Some(Host::Ipv6(address)) => self.ensure_allowed(address.into()),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -61,33 +70,65 @@ impl Resolve for Guard {
     }
 }
 
+pub(crate) fn is_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
+    std::iter::successors(Some(error), |error| error.source()).any(|error| error.to_string() == REFUSAL)
+}
+
 pub struct Network {
-    guard: Guard,
-    http: reqwest::Client,
+    /// Absent where the user, or the machine's own settings, choose the address.
+    guard: Option<Guard>,
+    direct: OnceLock<Client>,
 }
 
 impl Network {
     pub fn new(allowed: Vec<IpNet>) -> Self {
-        let guard = Guard(allowed.into());
-        // A proxy or a redirect would choose an address past the guard.
-        let http = reqwest::Client::builder().dns_resolver(guard.clone()).no_proxy().redirect(Policy::none());
-        Self { guard, http: http.timeout(Duration::from_secs(15)).build().expect("the TLS library starts") }
+        Self { guard: Some(Guard(allowed.into())), direct: OnceLock::new() }
+    }
+
+    pub(crate) fn unguarded() -> Self {
+        Self { guard: None, direct: OnceLock::new() }
+    }
+
+    fn client(&self, redirects: Policy) -> Client {
+        let builder = Client::builder()
+            .redirect(redirects)
+            .connect_timeout(Duration::from_secs(10))
+            .read_timeout(Duration::from_secs(60));
+        // A proxy would choose an address past the guard.
+        let builder = self.guard.iter().fold(builder, |builder, guard| builder.dns_resolver(guard.clone()).no_proxy());
+        builder
+            .referer(false)
+            .user_agent(concat!("luthier/", env!("CARGO_PKG_VERSION")))
+            .build()
+            .expect("the TLS library starts")
+    }
+
+    /// Follows no redirect.
+    pub(crate) fn direct(&self) -> Client {
+        self.direct.get_or_init(|| self.client(Policy::none())).clone()
+    }
+
+    /// Follows redirects to addresses that are allowed.
+    pub(crate) fn downloads(&self) -> Client {
+        let guard = self.guard.clone();
+        self.client(Policy::custom(move |attempt| {
+            match guard.iter().try_for_each(|guard| guard.ensure_host_allowed(attempt.url())) {
+                Err(refusal) => attempt.error(refusal),
+                Ok(()) if attempt.previous().len() > MOST_REDIRECTS => attempt.error("it redirects too often"),
+                Ok(()) => attempt.follow(),
+            }
+        }))
     }
 
     /// All that can be known of a URL without looking up its name.
     pub fn check(&self, text: &str) -> Result<Url> {
-        let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()) && text.len() <= 2000);
-        let url = url.context("expected an http or https URL of at most 2000 characters")?;
-        match url.host() {
-            Some(Host::Ipv4(address)) => self.guard.ensure_allowed(address.into())?,
-            Some(Host::Ipv6(address)) => self.guard.ensure_allowed(address.into())?,
-            _ => {}
-        }
-        Ok(url)
+        let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()) && text.len() <= 8000);
+        let url = url.context("expected an http or https URL of at most 8000 characters")?;
+        self.guard.iter().try_for_each(|guard| guard.ensure_host_allowed(&url)).map(|()| url)
     }
 
     pub fn post(&self, url: &str) -> Result<RequestBuilder> {
-        Ok(self.http.post(self.check(url)?))
+        Ok(self.direct().post(self.check(url)?).timeout(Duration::from_secs(15)))
     }
 }
 

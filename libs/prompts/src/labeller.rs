@@ -1,0 +1,170 @@
+//! A source's rows as examples, labelled a block at a time on every core.
+
+use anyhow::Result;
+use luthier_tables::{BadRow, Keys, Record, Sample};
+use rayon::prelude::*;
+
+use crate::{ChatFormat, Labelled, Sequence, ensure_in_vocabulary};
+
+const BLOCK_BYTES: usize = 2 << 20;
+const LINES_SHOWN: usize = 8;
+
+/// One row of a batch.
+pub struct Example {
+    pub line: usize,
+    pub keys: Keys,
+    pub sequences: Vec<Sequence>,
+    /// The last answer, as the data has it.
+    pub answer: String,
+}
+
+/// Holds records until there are enough to share among the cores.
+#[derive(Default)]
+pub(crate) struct Block {
+    records: Vec<Record>,
+    bytes: usize,
+}
+
+impl Block {
+    /// Whether it is full now.
+    pub fn push(&mut self, record: Record) -> bool {
+        self.bytes += record.bytes();
+        self.records.push(record);
+        self.bytes >= BLOCK_BYTES
+    }
+
+    pub fn drain<T: Send>(&mut self, work: impl Fn(Record) -> T + Send + Sync) -> Vec<T> {
+        std::mem::take(self).records.into_par_iter().map(work).collect()
+    }
+}
+
+pub struct Labeller<'a> {
+    format: &'a ChatFormat,
+    max_length: usize,
+    vocabulary: usize,
+    keep: &'a mut dyn FnMut(Example) -> Result<()>,
+    block: Block,
+    /// The tokens of a document that do not yet fill a window.
+    document: Option<Example>,
+    /// Rows that the model's template refuses.
+    refused: luthier_tables::Report,
+    shortened: (usize, Vec<String>),
+}
+
+enum Outcome {
+    Chat(Example, bool),
+    /// A piece of a document, and whether it continues the one before.
+    Text(Example, bool),
+}
+
+impl<'a> Labeller<'a> {
+    pub fn new(
+        format: &'a ChatFormat,
+        max_length: usize,
+        vocabulary: usize,
+        keep: &'a mut dyn FnMut(Example) -> Result<()>,
+    ) -> Self {
+        Self {
+            format,
+            max_length,
+            vocabulary,
+            keep,
+            block: Block::default(),
+            document: None,
+            refused: Default::default(),
+            shortened: Default::default(),
+        }
+    }
+
+    pub fn push(&mut self, record: Record) -> Result<()> {
+        if record.sample.is_some() && self.block.push(record) { self.label_block() } else { Ok(()) }
+    }
+
+    /// Adds what it has found to the report on the rows.
+    pub fn finish(mut self, report: &mut luthier_tables::Report) -> Result<()> {
+        self.label_block()?;
+        self.end_document()?;
+        report.withdraw(std::mem::take(&mut self.refused));
+        if let (count @ 1.., places) = &self.shortened {
+            let (rows, most, more) = (report.kept, self.max_length, if *count > LINES_SHOWN { ", ..." } else { "" });
+            report.notes.push(format!(
+                "shortened {count} of {rows} rows to data.max_length, {most} tokens ({}{more})",
+                places.join(", ")
+            ));
+        }
+        Ok(())
+    }
+
+    fn label_block(&mut self) -> Result<()> {
+        let (format, max_length) = (self.format, self.max_length);
+        let label = |Record { mut row, sample, keys }: Record| {
+            row.cells.clear();
+            let example = |sequences, answer| Example { line: row.line, keys, sequences, answer };
+            let outcome = match sample {
+                Some(Sample::Chat(conversation)) => {
+                    format.label(&conversation, max_length).map(|Labelled { sequences, shortened }| {
+                        let answer = conversation.messages.last().map(|answer| answer.text().into_owned());
+                        Outcome::Chat(example(sequences, answer.unwrap_or_default()), shortened)
+                    })
+                }
+                Some(Sample::Text { text }) => format.document_piece(&text, row.continues).map(|ids| {
+                    Outcome::Text(example(vec![Sequence { ids, learned: Vec::new() }], String::new()), row.continues)
+                }),
+                _ => Err(anyhow::anyhow!("it is neither a conversation nor text")),
+            };
+            (row, outcome)
+        };
+        for (row, outcome) in self.block.drain(label) {
+            match outcome {
+                Err(error) => self.refused.add_bad(BadRow::new(&row, None, error)),
+                Ok(Outcome::Chat(example, is_shortened)) => {
+                    self.shortened.0 += usize::from(is_shortened);
+                    self.shortened.1.extend(
+                        (is_shortened && self.shortened.0 <= LINES_SHOWN).then(|| format!("{}:{}", row.file, row.line)),
+                    );
+                    self.give(example)?;
+                }
+                Ok(Outcome::Text(mut piece, continues)) => {
+                    match self.document.take_if(|_| continues) {
+                        Some(mut rest) => _ = piece.sequences[0].ids.splice(..0, rest.sequences[0].ids.drain(..)),
+                        None => self.end_document()?,
+                    }
+                    self.document = Some(piece);
+                    self.cut_windows(self.max_length)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn end_document(&mut self) -> Result<()> {
+        self.document.iter_mut().for_each(|document| document.sequences[0].ids.extend(self.format.document_end));
+        self.cut_windows(2).map(|()| self.document = None)
+    }
+
+    /// Gives windows of at least `least` tokens. Each starts with the last token of the one before, so that every
+    /// token is learned once.
+    fn cut_windows(&mut self, least: usize) -> Result<()> {
+        let Some(mut document) = self.document.take() else { return Ok(()) };
+        let (ids, mut start) = (&mut document.sequences[0].ids, 0);
+        while ids.len() - start >= least {
+            let window = &ids[start..ids.len().min(start + self.max_length)];
+            let sequence = Sequence { ids: window.into(), learned: (0..window.len()).map(|place| place > 0).collect() };
+            self.give(Example {
+                line: document.line,
+                keys: document.keys,
+                sequences: vec![sequence],
+                answer: String::new(),
+            })?;
+            start += window.len() - 1;
+        }
+        ids.drain(..start);
+        self.document = Some(document);
+        Ok(())
+    }
+
+    fn give(&mut self, example: Example) -> Result<()> {
+        example.sequences.iter().try_for_each(|sequence| ensure_in_vocabulary(&sequence.ids, self.vocabulary))?;
+        (self.keep)(example)
+    }
+}

@@ -1,0 +1,285 @@
+//! Where rows come from, and how they are read. The doc comments are the user's reference.
+
+use anyhow::{Result, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::OrNone;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Data {
+    /// A file, folder, URL or dataset id; a mapping with the keys below; or a list of these, to mix.
+    pub train: Sources,
+    /// A share of the training rows to hold out, anything that `train` takes, or `none`.
+    #[serde(default = "default_validation")]
+    pub validation: OrNone<Validation>,
+    #[serde(flatten)]
+    pub reading: Reading,
+    /// Use only the first N rows of each training source.
+    #[serde(default)]
+    #[schemars(range(min = 1))]
+    pub limit: Option<usize>,
+    /// Use only the first N validation rows.
+    #[serde(default)]
+    #[schemars(range(min = 1))]
+    pub validation_limit: Option<usize>,
+    /// The most tokens in a row. When absent, 2048 or the model's context, whichever is less.
+    #[serde(default)]
+    #[schemars(range(min = 4))]
+    pub max_length: Option<usize>,
+    /// The system prompt of conversations that have none: in training, in chat and in exports.
+    #[serde(default)]
+    pub system_prompt: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Validation {
+    Share(#[schemars(extend("exclusiveMinimum" = 0, "exclusiveMaximum" = 1))] f64),
+    Sources(Sources),
+}
+
+fn default_validation() -> OrNone<Validation> {
+    OrNone::Some(Validation::Share(0.05))
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Sources {
+    Several(#[schemars(length(min = 1, max = 100))] Vec<Source>),
+    One(Source),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Source {
+    Name(#[schemars(length(min = 1))] String),
+    Place(Box<Place>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Place {
+    /// A file, a folder, a dataset's id, or a URL: `https://`, `s3://`, `az://` or `kaggle://`.
+    pub from: Option<String>,
+    /// A Hub dataset's id, with `@REVISION` if you wish.
+    pub hub: Option<String>,
+    /// The Hub dataset's subset. When absent, its default.
+    pub subset: Option<String>,
+    /// Which of its named splits. When absent, `train`; under `data.validation`, `validation` or else `test`.
+    pub split: Option<String>,
+    /// Parallel text: the file of sentences to translate, one a line.
+    pub source: Option<String>,
+    /// Parallel text: the file of their translations.
+    pub target: Option<String>,
+    /// In a mix, this source's share of each epoch. Without weights, each row comes once.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub weight: Option<f64>,
+    /// In place of `data.columns`, for this source.
+    pub columns: Option<Columns>,
+}
+
+/// Each of these is found from the file when absent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Reading {
+    pub columns: Columns,
+    /// How to read a text file: `text` is one document, and `lines` a row for each line. When absent, by its name and content.
+    pub format: Option<Format>,
+    /// The files' text encoding, such as `windows-1252`. Detected when absent.
+    pub encoding: Option<String>,
+    /// The character between a CSV's cells, or `tab`. Detected when absent.
+    pub delimiter: Option<String>,
+    /// The character that quotes a CSV's cells, or `none`. Detected when absent.
+    pub quote: Option<String>,
+    /// Whether a CSV or a sheet has a row of column names. Detected when absent.
+    pub header: Option<bool>,
+    /// The name of the workbook's sheet to read.
+    pub sheet: Option<String>,
+    /// The key or column to translate from, such as `en`.
+    pub source_language: Option<String>,
+    /// The key or column to translate into.
+    pub target_language: Option<String>,
+    /// What a row that cannot be used does. When absent, `fail`, unless its dataset was made with `skip`.
+    pub bad_rows: Option<BadRows>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    Csv,
+    Json,
+    Text,
+    Lines,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum BadRows {
+    Fail,
+    Skip,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Columns {
+    /// The user's message: a column's name or 1-based position. Every column is guessed when absent.
+    pub prompt: Option<Column>,
+    /// Text added to the prompt on a new line, such as Alpaca's `input`. Not guessed if `prompt` is given.
+    pub input: Option<Column>,
+    /// The answer to learn.
+    pub answer: Option<Column>,
+    /// The row's system prompt.
+    pub system: Option<Column>,
+    /// A whole conversation, in place of a prompt and an answer.
+    pub messages: Option<Column>,
+    /// The definitions of the tools that a conversation may call.
+    pub tools: Option<Column>,
+    /// What another row's `parent_id` calls this one.
+    pub id: Option<Column>,
+    /// The row whose conversation this one continues.
+    pub parent_id: Option<Column>,
+    /// The better answer of a preference pair.
+    pub chosen: Option<Column>,
+    /// The worse one.
+    pub rejected: Option<Column>,
+    /// The text to translate.
+    pub source: Option<Column>,
+    /// Its translation.
+    pub target: Option<Column>,
+    /// Text on its own, or with a label or a score.
+    pub text: Option<Column>,
+    /// A second text that the label or score is about.
+    pub text_pair: Option<Column>,
+    /// A label, or a list of them.
+    pub label: Option<Column>,
+    /// A number, or a list of them.
+    pub score: Option<Column>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Column {
+    Position(#[schemars(range(min = 1))] usize),
+    Name(String),
+}
+
+impl Data {
+    /// Every source with its key, those for training first.
+    pub fn places(&self) -> Vec<(&'static str, Place)> {
+        let validation = self.validation_sources().map(Sources::places).unwrap_or_default();
+        let train = self.train.places().into_iter().map(|place| ("data.train", place));
+        train.chain(validation.into_iter().map(|place| ("data.validation", place))).collect()
+    }
+
+    pub fn validation_sources(&self) -> Option<&Sources> {
+        match self.validation.get()? {
+            Validation::Sources(sources) => Some(sources),
+            Validation::Share(_) => None,
+        }
+    }
+
+    pub fn resolve_max_length(&mut self, context: usize) -> Result<usize> {
+        resolve_max_length(&mut self.max_length, context)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        for (key, place) in self.places() {
+            place.check().map_err(|error| error.context(key))?;
+            ensure!(key == "data.train" || place.weight.is_none(), "{key}: only training sources take a `weight`");
+        }
+        let places = self.train.places();
+        let weighted = places.iter().filter(|place| place.weight.is_some()).count();
+        ensure!(weighted == 0 || weighted == places.len(), "data.train: give every source a `weight`, or none");
+        ensure!(weighted != 1, "data.train: a `weight` needs another source to be mixed with");
+        self.reading.columns.check()
+    }
+}
+
+pub fn resolve_max_length(max_length: &mut Option<usize>, context: usize) -> Result<usize> {
+    let max_length = *max_length.get_or_insert(context.min(2048));
+    ensure!(max_length <= context, "data.max_length: {max_length} is past the model's context of {context}");
+    Ok(max_length)
+}
+
+impl Sources {
+    pub fn places(&self) -> Vec<Place> {
+        let place = |source: &Source| match source {
+            Source::Name(name) => Place { from: Some(name.clone()), ..Place::default() },
+            Source::Place(place) => (**place).clone(),
+        };
+        match self {
+            Self::Several(sources) => sources.iter().map(place).collect(),
+            Self::One(source) => vec![place(source)],
+        }
+    }
+}
+
+impl Place {
+    pub fn check(&self) -> Result<()> {
+        let given = [&self.from, &self.hub, &self.source].into_iter().flatten().count();
+        let is_paired = self.source.is_some() == self.target.is_some();
+        ensure!(given == 1 && is_paired, "give one of `from`, `hub`, and `source` with `target`");
+        ensure!(self.subset.is_none() || self.hub.is_some(), "only a Hub dataset has a `subset`");
+        self.columns.iter().try_for_each(Columns::check)
+    }
+
+    /// The recipe's way of reading, with this source's own columns.
+    pub fn reading(&self, shared: &Reading) -> Reading {
+        Reading { columns: self.columns.clone().unwrap_or_default(), ..Reading::default() }.or(shared)
+    }
+
+    pub fn dataset_id(&self) -> Option<&str> {
+        self.from.as_deref().filter(|name| is_dataset_id(name))
+    }
+
+    /// Whether it names files of the machine that reads it.
+    pub fn is_path(&self) -> bool {
+        self.from.as_ref().or(self.source.as_ref()).is_some_and(|name| is_path(name))
+    }
+}
+
+impl Reading {
+    /// With what it leaves open taken from `defaults`. Columns are taken as a whole.
+    pub fn or(&self, defaults: &Self) -> Self {
+        let (own, defaults) = (self.clone(), defaults.clone());
+        Self {
+            columns: if own.columns == Columns::default() { defaults.columns } else { own.columns },
+            format: own.format.or(defaults.format),
+            encoding: own.encoding.or(defaults.encoding),
+            delimiter: own.delimiter.or(defaults.delimiter),
+            quote: own.quote.or(defaults.quote),
+            header: own.header.or(defaults.header),
+            sheet: own.sheet.or(defaults.sheet),
+            source_language: own.source_language.or(defaults.source_language),
+            target_language: own.target_language.or(defaults.target_language),
+            bad_rows: own.bad_rows.or(defaults.bad_rows),
+        }
+    }
+}
+
+impl Columns {
+    /// The roles that have a column.
+    pub fn given(&self) -> Vec<(String, Column)> {
+        let roles: std::collections::BTreeMap<_, Option<_>> =
+            serde_json::from_value(serde_json::json!(self)).unwrap_or_default();
+        roles.into_iter().filter_map(|(role, column)| Some((role, column?))).collect()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let has_pair = [&self.prompt, &self.input, &self.answer].iter().any(|column| column.is_some());
+        ensure!(
+            self.messages.is_none() || !has_pair,
+            "data.columns: give `messages`, or `prompt` and `answer`, not both"
+        );
+        Ok(())
+    }
+}
+
+pub fn is_dataset_id(name: &str) -> bool {
+    name.strip_prefix("ds_").is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_hexdigit()))
+}
+
+pub(crate) fn is_path(name: &str) -> bool {
+    !name.contains("://") && !is_dataset_id(name)
+}
