@@ -74,7 +74,7 @@ def test_files_of_every_size_come_back_whole_and_by_range_and_then_go(cluster, s
         content = generator.randbytes(size)
         dataset = api.upload("noise.bin", content)
         path = f"datasets/{dataset['id']}/content"
-        assert (dataset["bytes"], dataset["status"], api.http.get(path).content) == (size, "failed", content)
+        assert (dataset["bytes"], api.http.get(path).content) == (size, content)
         for first, last in [sorted(generator.choices(range(size), k=2)) for _ in range(3 if size else 0)]:
             part = api.http.get(path, headers={"Range": f"bytes={first}-{last}"})
             assert (part.status_code, part.content) == (206, content[first : last + 1])

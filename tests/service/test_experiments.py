@@ -32,21 +32,23 @@ def test_a_submitted_run_downloads_as_the_run_that_training_locally_gives(runs, 
 
 def test_a_check_shows_the_tokens_that_training_uses_and_names_what_is_wrong(runs, api, project):
     project.write_rows([*driver.read_lines(project.folder / "rows.jsonl"), {"messages": []}])
-    [check] = api.cli(*runs.arguments({}, "--check"))
+    skip = {"data.bad_rows": "skip"}
+    [check] = api.cli(*runs.arguments(skip, "--check"))
     labels = [
         [id if learned else -100 for id, learned in zip(row["ids"], row["learned"], strict=True)]
         for row in check["rows"]
     ]
-    assert labels == [row["labels"] for row in project.tokens()[:5]]
-    assert check["errors"] == [] and "skipped 1 row (line 19)" in check["warnings"][0]
-    assert check["memory"]["trained_parameters"] == driver.events(project.train(), "started")[0]["trained_parameters"]
+    assert labels == [row["labels"] for row in project.tokens(skip)[:5]]
+    assert check["errors"] == [] and "line 19" in check["warnings"][0]
+    [started] = driver.events(project.train(skip), "started")
+    assert check["memory"]["trained_parameters"] == started["trained_parameters"]
     assert api.items("experiments") == []
 
     good = json.loads(project.recipe.read_text()) | {"data": {"train": api.items("datasets")[0]["id"]}}
     for change, field, words in [
         ({"training": {"learning_rat": 1}}, "training.learning_rat", "did you mean"),
         ({"data": {"train": "ds_0"}}, "data.train", "no dataset"),
-        ({"data": {"train": str(project.folder / "rows.jsonl")}}, "data.train", "upload the file"),
+        ({"data": {"train": str(project.folder / "rows.jsonl")}}, "data.train", "upload or import"),
     ]:
         [error] = api.post("experiments/check", good | change)["errors"]
         assert error["field"] == field and words in error["message"]
@@ -54,7 +56,7 @@ def test_a_check_shows_the_tokens_that_training_uses_and_names_what_is_wrong(run
         assert (refusal.status_code, refusal.json()["errors"]) == (422, [error])
         assert refusal.headers["Content-Type"] == "application/problem+json"
     assert api.post("experiments/check", good | {"lora": {"targets": ["x"]}})["errors"][0]["field"] == "lora.targets"
-    assert api.attempt(*runs.arguments({"data.max_length": 9999}, "--check")).returncode == 2
+    assert api.attempt(*runs.arguments(skip | {"data.max_length": 9999}, "--check")).returncode == 2
 
 
 def test_pause_resume_cancel_and_retry_lose_no_step(runs, api, unbroken):
@@ -189,8 +191,8 @@ def test_deleting_a_running_experiment_frees_its_device(runs, api):
 def test_a_dataset_is_never_deleted_from_under_an_experiment(api, project):
     recipe = json.loads(project.recipe.read_text()) | {"resources": {"worker": "absent"}}
     with ThreadPoolExecutor() as pool:
-        for _ in range(40):
-            dataset = api.upload("a.csv", b"prompt,answer\na,b\n")["id"]
+        for number in range(40):
+            dataset = api.upload("a.csv", b"prompt,answer\na,%d\n" % number)["id"]
             create = pool.submit(api.http.post, "experiments", json=recipe | {"data": {"train": dataset}})
             delete = pool.submit(
                 lambda dataset=dataset: [api.get("workers"), api.http.delete(f"datasets/{dataset}")][1]
@@ -213,11 +215,13 @@ def test_datasets_as_people_save_them(runs, api, project):
 
     file.write_text('{"prompt": "a"}\n{"prompt"\n')
     refused = api.attempt("datasets", "upload", file.rename(project.folder / "broken.jsonl"))
-    assert refused.returncode == 2 and "line" in refused.stderr and len(api.items("datasets")) == 1
+    assert refused.returncode == 2 and "line 2" in refused.stderr
+    assert [dataset["status"] for dataset in api.items("datasets")] == ["failed", "ready"]
     large = api.upload("large.json", json.dumps([{"prompt": "é" * 99, "answer": "b"}] * 20000).encode())
-    assert (large["status"], large["rows"], large["columns"]) == ("ready", None, ["prompt", "answer"])
-    [check] = api.cli(*runs.arguments({"data.train": large["id"], "data.limit": 9}, "--check"))
-    assert len(check["rows"]) == 5 and "first 4 MiB" in check["warnings"][0]
+    large = until(lambda: (found := api.get(f"datasets/{large['id']}"))["status"] != "importing" and found)
+    assert (large["status"], large["rows"], large["columns"]) == ("ready", 20000, ["prompt", "answer"])
+    [check] = api.cli(*runs.arguments({"data.train": large["id"]}, "--check"))
+    assert len(check["rows"]) == 5 and "only its first 1000 rows" in check["warnings"][0]
 
 
 def test_a_repeated_create_makes_one_thing(api, project):

@@ -1,5 +1,6 @@
 """No run is lost: real processes are killed, frozen and cut off."""
 
+import json
 import os
 import shutil
 import signal
@@ -134,9 +135,9 @@ def test_every_accepted_request_completes_whichever_process_is_killed(start, pro
         made = []
         while not is_over:
             key = f"{thread}-{len(made)}"
-            dataset = insist(
-                "datasets", f"d{key}", files={"file": ("rows.jsonl", (project.folder / "rows.jsonl").read_bytes())}
-            )
+            rows = "".join(json.dumps({"prompt": f"{key} {row}", "answer": "yes"}) + "\n" for row in range(4))
+            dataset = insist("datasets", f"d{key}", files={"file": ("rows.jsonl", rows.encode())})
+            until(lambda dataset=dataset: api.http.get(f"datasets/{dataset}").json().get("status") == "ready")
             made.append(
                 (dataset, insist("experiments", f"e{key}", json=recipe | {"data": recipe["data"] | {"train": dataset}}))
             )
@@ -204,7 +205,7 @@ def test_attempts_without_progress_run_out_and_a_run_s_own_fault_is_final(start,
 
     for change, cause in [
         ({"training.learning_rate": 1e30}, "finite"),
-        ({"data.columns.prompt": "absent"}, "no such column"),
+        ({"lora.targets": ["absent"]}, "cannot take an adapter"),
     ]:
         state = api.at_rest(runs.submit(change))
         assert (state["status"], state["attempts"]) == ("failed", 1) and cause in state["error"]

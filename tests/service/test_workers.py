@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 
+import driver
 from cluster import until
 from fake_hub import TOKEN
 from random_models import conversations
@@ -79,13 +80,15 @@ def test_gpus_are_announced_and_given_to_the_runs_that_ask(start, project):
 
 
 def test_the_cache_keeps_to_its_budget(start, project):
-    cluster = start(LUTHIER_CACHE_GIB=str(250_000 / 2**30))
-    runs, cache, hashes = Runs(cluster.api, project), cluster.data / "worker/cache/datasets", {}
+    rows, tokens = project.write_rows(conversations(370)), project.folder / "tokens"
+    driver.results("data", "prepare", project.recipe, env={"LUTHIER_CACHE_DIR": str(tokens)})
+    one_dataset = sum(file.stat().st_size for file in [rows, *tokens.rglob("*")] if file.is_file())
+    cluster = start(LUTHIER_CACHE_GIB=str(2.1 * one_dataset / 2**30))
+    runs, cache, ids = Runs(cluster.api, project), cluster.data / "worker/cache/datasets", {}
     for seed in [1, 2, 1, 3]:
-        assert 90_000 < project.write_rows(conversations(370, seed)).stat().st_size < 120_000
-        recipe = cluster.api.get(f"experiments/{runs.finish({'training.steps': 1})}")["recipe"]
-        hashes[seed] = cluster.api.get(f"datasets/{recipe['data']['train']}")["hash"]
-    until(lambda: {entry.name for entry in cache.iterdir()} == {hashes[1], hashes[3]})
+        project.write_rows(conversations(370, seed))
+        ids[seed] = cluster.api.get(f"experiments/{runs.finish({'training.steps': 1})}")["recipe"]["data"]["train"]
+    until(lambda: {entry.name for entry in cache.iterdir()} == {ids[1], ids[3]})
 
 
 def test_a_secret_opens_a_private_model_for_its_project_alone_and_shows_nowhere(start, project, hub, receiver):
