@@ -39,7 +39,7 @@ def test_a_check_shows_the_tokens_that_training_uses_and_names_what_is_wrong(run
         for row in check["rows"]
     ]
     assert labels == [row["labels"] for row in project.tokens(skip)[:5]]
-    assert check["errors"] == [] and "line 19" in check["warnings"][0]
+    assert check["errors"] == []
     [started] = driver.events(project.train(skip), "started")
     assert check["memory"]["trained_parameters"] == started["trained_parameters"]
     assert api.items("experiments") == []

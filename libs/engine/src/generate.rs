@@ -82,7 +82,7 @@ pub fn generate(
                 generation.finish = Some(Finish::Length);
             }
             if generation.finish.is_some() {
-                text += &generation.stream.finish();
+                text += &generation.stream.finish()?;
             }
             if !text.is_empty() {
                 on_text(&text);

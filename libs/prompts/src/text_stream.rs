@@ -30,9 +30,11 @@ impl<'a> TextStream<'a> {
         self.filter.stopped
     }
 
-    /// The text held back because it began like a stop string.
-    pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.filter.held)
+    /// The text that was held back, because it began like a stop string or came before an unfinished character.
+    pub fn finish(&mut self) -> Result<String> {
+        let recent = self.format.encoder.tokenizer.decode(&self.recent_ids, true).map_err(|error| anyhow!(error))?;
+        let unsent = recent.strip_prefix(&self.recent_text).filter(|_| !self.filter.stopped).unwrap_or_default();
+        Ok(self.filter.push(unsent.trim_end_matches(char::REPLACEMENT_CHARACTER)) + &std::mem::take(&mut self.filter.held))
     }
 }
 
