@@ -31,7 +31,7 @@ LARGE = {
     "max_position_embeddings": 8192,
 }
 # The largest error allowed against the CPU in fp32, as a share of the largest value.
-TOLERANCES = {"fp32": 2e-3, "bf16": 6e-2}
+TOLERANCES = {"fp32": 2e-3, "bf16": 6e-2, "fp16": 2e-2}
 
 
 @dataclass
@@ -60,6 +60,17 @@ def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, t
         "LoRA": {"lora.dropout": 0.1, "training.micro_batch_size": 3},
         "full": {"lora": "none", "training.recompute": True},
     }
+    if model.name == "llama":
+        rows = [chat["messages"] for chat in conversations(40)]
+        rows = [
+            {"ask": chat[0]["content"], "good": chat[1]["content"], "bad": "no", "turns": len(chat)} for chat in rows
+        ]
+        table = {"data.train": driver.write_lines(folder / "table.jsonl", rows)}
+        pairs = {"task": "preference", "data.columns": {"prompt": "ask", "chosen": "good", "rejected": "bad"}}
+        labels = {"task": "classification", "data.columns": {"text": "ask", "label": "turns"}}
+        variants["QDoRA"] = {"quantization": "nf4", "lora.dora": True, "training.optimizer": "adamw_8bit"}
+        variants["KTO"] = table | pairs | {"training.loss": "kto_pair", "training.micro_batch_size": 3}
+        variants["labels"] = table | labels | {"quantization": "int8", "augmentation.neftune": 5}
     for name, settings in variants.items():
         with tempfile.TemporaryDirectory() as run:
             options = driver.assignments({**common, **settings, "evaluation.max_new_tokens": 8, "evaluation.every": 6})
@@ -80,12 +91,12 @@ def compare(folder: Path, architectures: list[str], targets: list[Target]) -> bo
         model = make_model(folder / architecture, architecture)
         expected = dict(outcomes(folder, model, Target("cpu", "fp32")))
         for target in targets:
-            label = f"{architecture:8}{target.precision:5}"
+            label = f"{architecture:12}{target.precision:5}"
             try:
                 for name, found in outcomes(folder, model, target):
                     error = ((found - expected[name]).abs().max() / expected[name].abs().max()).item()
                     is_close = error <= TOLERANCES[target.precision]
-                    print(f"{'ok  ' if is_close else 'FAIL'} {label}{name:22}error {error:.1e}", flush=True)
+                    print(f"{'ok  ' if is_close else 'FAIL'} {label}{name:24}error {error:.1e}", flush=True)
                     passed &= is_close
             except RuntimeError as failure:
                 print(f"FAIL {label}{failure}", flush=True)
@@ -155,7 +166,7 @@ def main() -> None:
         if arguments.only != "time":
             passed &= compare(Path(folder), arguments.architectures, targets)
         if arguments.only != "compare":
-            passed &= time_lora(Path(folder), targets[-1], shape, arguments)
+            passed &= time_lora(Path(folder), Target(device, "bf16", env), shape, arguments)
     sys.exit(0 if passed else "some checks failed")
 
 

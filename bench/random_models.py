@@ -41,6 +41,39 @@ ARCHITECTURES: dict[str, Json] = {
     },
     "qwen2": {**TINY, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": {**TINY, "head_dim": 24, "rope_parameters": {**SCALED, "rope_type": "yarn"}},
+    "gemma2": {
+        **TINY,
+        "head_dim": 24,
+        "sliding_window": 9,
+        "query_pre_attn_scalar": 12,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 5.0,
+    },
+    "gemma3_text": {
+        **TINY,
+        "head_dim": 16,
+        "sliding_window": 9,
+        "query_pre_attn_scalar": 20,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+    "phi3": {
+        **TINY,
+        "pad_token_id": None,
+        "sliding_window": 40,
+        "max_position_embeddings": 2048,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.5,
+            "short_factor": [1.0, 1.5, 2.0, 3.0],
+            "long_factor": [4.0] * 4,
+        },
+    },
+    "gpt_neox": {key: value for key, value in TINY.items() if key != "num_key_value_heads"},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
 }
 

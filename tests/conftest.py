@@ -12,6 +12,7 @@ from transformers.utils import logging
 import driver
 import reference
 from fake_hub import Hub
+from fake_judge import Judge
 from random_models import conversations, make_model
 
 logging.disable_progress_bar()
@@ -102,3 +103,10 @@ def hub(tmp_path, tiny):
     hub = Hub(folder, tmp_path / "home")
     yield hub
     hub.stop()
+
+
+@pytest.fixture
+def judge():
+    with Judge() as server:
+        yield server
+        server.shutdown()

@@ -102,7 +102,6 @@ def test_a_fully_trained_run_can_be_the_next_base(project):
     first = project.train({"lora": "none", "training.steps": 20}, "first")
     second = project.train({"model": first}, "second")
     assert reference.summary(second)["first_loss"] < reference.summary(first)["first_loss"] - 0.5
-    assert "export --format merged" in project.attempt({"model": second}).stderr
 
 
 def test_moved_binaries_run_with_no_environment(project):

@@ -13,7 +13,7 @@ from random_models import ARCHITECTURES, conversations
 from reference import assert_close, checkpoint
 
 KERNELS = [pytest.param({}, id="fused"), pytest.param({"LUTHIER_KERNELS": "plain"}, id="plain")]
-SCHEDULES = {"llama": "cosine", "mistral": "linear", "qwen2": "constant", "qwen3": "cosine", "gpt2": "linear"}
+SCHEDULES = dict(zip(ARCHITECTURES, ["cosine", "linear", "constant"] * 3, strict=True))
 
 
 @pytest.mark.parametrize("env", KERNELS)
@@ -91,11 +91,24 @@ def test_logits_of_real_models(pretrained, name):
         assert_close(engine.logits(sequences), reference.logits(reference.load(folder), sequences))
 
 
-def test_a_transformers_4_config_gives_the_same_model(tiny, tmp_path):
-    folder = shutil.copytree(tiny("qwen3"), tmp_path / "old")
-    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-    reference.edit_json(folder / "config.json", rope_parameters=None, rope_scaling=scaling, rope_theta=500.0)
-    with driver.session(folder) as old, driver.session(tiny("qwen3")) as new:
+OLD_CONFIGS = {
+    "qwen3": {
+        "rope_theta": 500.0,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+    },
+    "gemma3_text": {"rope_theta": 5000.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    | {"rope_local_base_freq": 100.0, "layer_types": None, "sliding_window_pattern": 2},
+    "phi3": {"partial_rotary_factor": 0.5, "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}}
+    | {"rope_scaling": {"type": "su", "short_factor": [1.0, 1.5, 2.0, 3.0]}},
+    "gpt_neox": {"rotary_pct": 0.25, "rotary_emb_base": 10000},
+}
+
+
+@pytest.mark.parametrize("architecture", OLD_CONFIGS)
+def test_a_transformers_4_config_gives_the_same_model(tiny, tmp_path, architecture):
+    folder = shutil.copytree(tiny(architecture), tmp_path / "old")
+    reference.edit_json(folder / "config.json", rope_parameters=None, **OLD_CONFIGS[architecture])
+    with driver.session(folder) as old, driver.session(tiny(architecture)) as new:
         assert torch.equal(old.logits([list(range(150))]), new.logits([list(range(150))]))
 
 

@@ -45,3 +45,12 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(project, hu
     done = project.attempt({"model": "maker/tiny"}, env=hub.env)
     assert done.returncode == 2 and "`mamba` is not supported" in done.stderr
     assert not any("safetensors" in path for _, path, _ in hub.requests)
+
+
+def test_an_adapter_on_the_hub_goes_on_as_its_folder_does(project, hub):
+    hub.folder = project.export(project.train({"lora.rank": 3}, "first"), "adapter")
+    from_hub, from_folder = (
+        project.train({"model": "maker/tiny"}, env=hub.env),
+        project.train({"model": hub.folder}, "next"),
+    )
+    assert reference.weight_bytes(from_hub) == reference.weight_bytes(from_folder)

@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Answer this and exit; without it, each line of input is a message
     #[arg(long, allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// The second text, for a classifier or a regression that was trained on pairs
+    #[arg(long, requires = "prompt", allow_hyphen_values = true)]
+    pair: Option<String>,
     /// A system prompt, in place of the model's default
     #[arg(long, allow_hyphen_values = true)]
     system: Option<String>,
@@ -41,6 +44,12 @@ pub struct Arguments {
     /// Sample among the likeliest tokens that together reach probability P
     #[arg(long, value_name = "P", value_parser = finite)]
     top_p: Option<f64>,
+    /// Search this many ways at once, and print the best at the end
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    beams: usize,
+    /// Above 1, tokens that have come already become less likely
+    #[arg(long, default_value_t = 1.0, value_parser = finite, value_name = "X")]
+    repetition_penalty: f64,
     /// End the answer before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
@@ -50,7 +59,7 @@ pub struct Arguments {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
-    /// auto, fp32 or bf16 [default: the run's, or auto]
+    /// auto, fp32, bf16 or fp16 [default: the run's, or auto]
     #[arg(long, value_parser = |text: &str| serde_json::from_value::<Precision>(text.into()))]
     precision: Option<Precision>,
 }
@@ -60,13 +69,27 @@ fn finite(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(arguments: Arguments, json: bool) -> Result<ExitCode> {
-    let Arguments { model, prompt, system, max_new_tokens, temperature, top_k, top_p, stop, seed, device, precision } =
-        arguments;
+    let Arguments {
+        model,
+        prompt,
+        pair,
+        beams,
+        repetition_penalty,
+        system,
+        max_new_tokens,
+        temperature,
+        top_k,
+        top_p,
+        stop,
+        seed,
+        device,
+        precision,
+    } = arguments;
     let engine = Engine::start()?;
     let trained_precision = RunFolder::new(&model).recipe().bad_input()?.map(|recipe| recipe.training.precision);
     let precision = precision.or(trained_precision).unwrap_or_default();
     engine.send(&Request::Load(LoadRequest {
-        model: models::find(&model).bad_input()?,
+        model: models::find(&model).bad_input()?.folders,
         precision,
         resources: Resources { device, ..Resources::default() },
     }));
@@ -78,6 +101,9 @@ pub fn run(arguments: Arguments, json: bool) -> Result<ExitCode> {
         top_p,
         stop,
         seed: seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
+        beams,
+        repetition_penalty,
+        ..Sampling::default()
     };
     let mut chat = Chat {
         engine,
@@ -88,7 +114,12 @@ pub fn run(arguments: Arguments, json: bool) -> Result<ExitCode> {
     while !matches!(chat.engine.next_event()?, Event::Loaded { .. }) {}
 
     let Some(prompt) = prompt else { return chat.talk().map(|()| ExitCode::SUCCESS) };
-    Ok(if chat.answer(prompt)?.finish == Finish::Cancelled { INTERRUPTED.into() } else { ExitCode::SUCCESS })
+    chat.messages.extend(pair.is_some().then(|| Message::new(Role::User, &prompt)));
+    Ok(if chat.answer(pair.unwrap_or(prompt))?.finish == Finish::Cancelled {
+        INTERRUPTED.into()
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
 struct Chat {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use luthier_protocol::{Event, Request, launch};
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
-    iterator::Signals,
+    iterator::{Handle, Signals},
 };
 
 use crate::{INTERRUPTED, progress::log};
@@ -22,6 +22,7 @@ pub struct Engine {
     child: Child,
     input: Arc<Mutex<Input>>,
     events: Lines<BufReader<ChildStdout>>,
+    signals: Handle,
 }
 
 struct Input {
@@ -41,6 +42,7 @@ impl Input {
         self.state = match request {
             Request::Train(_) | Request::Generate { .. } => State::Working,
             Request::Stop => State::Stopping,
+            Request::Judged { .. } => self.state,
             _ => State::Idle,
         };
         // If the engine has died, reading its next event says how.
@@ -55,8 +57,7 @@ impl Engine {
         let (pipe, output) = child.stdin.take().zip(child.stdout.take()).context("the engine has no pipes")?;
         let input = Arc::new(Mutex::new(Input { pipe, state: State::Idle }));
 
-        stop_on_signals(input.clone())?;
-        Ok(Self { child, input, events: BufReader::new(output).lines() })
+        Ok(Self { child, signals: stop_on_signals(input.clone())?, input, events: BufReader::new(output).lines() })
     }
 
     pub fn send(&self, request: &Request) {
@@ -89,9 +90,17 @@ impl Engine {
     }
 }
 
+/// A sweep starts one engine after another, and a signal is for the current one alone.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.signals.close();
+    }
+}
+
 /// A signal asks work to stop and save. With no work under way, or on a second Ctrl-C, it ends the process.
-fn stop_on_signals(input: Arc<Mutex<Input>>) -> Result<()> {
+fn stop_on_signals(input: Arc<Mutex<Input>>) -> Result<Handle> {
     let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain((!is_under_nohup()).then_some(SIGHUP)))?;
+    let handle = signals.handle();
     thread::spawn(move || {
         for signal in signals.forever() {
             let mut input = input.lock().unwrap_or_else(PoisonError::into_inner);
@@ -102,7 +111,7 @@ fn stop_on_signals(input: Arc<Mutex<Input>>) -> Result<()> {
             }
         }
     });
-    Ok(())
+    Ok(handle)
 }
 
 pub fn is_under_nohup() -> bool {

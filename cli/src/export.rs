@@ -51,7 +51,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
     };
     match format {
         Format::Adapter => export_adapter(&model, output)?,
-        Format::Merged => export_merged(&models::find(&model).bad_input()?, float, output)?,
+        Format::Merged => export_merged(&models::find(&model).bad_input()?.folders, float, output)?,
     }
     let output = output.display().to_string();
     Ok(writeln!(
@@ -71,6 +71,11 @@ fn check(Arguments { run, format, dtype, .. }: &Arguments) -> Result<PathBuf> {
             "{} trained every weight, and has no adapter; use --format merged",
             run.display()
         );
+        if let Some(kind) = AdapterConfig::read(&model)?.and_then(|adapter| adapter.extras.quantization) {
+            crate::progress::log(&format!(
+                "the adapter was trained on {kind} weights, and is exact only on those; --format merged includes them"
+            ));
+        }
         ensure!(dtype.is_none(), "--dtype is for --format merged; an adapter is always fp32");
     }
     Ok(model)

@@ -3,11 +3,14 @@
 mod chat;
 mod data;
 mod engine;
+mod evaluate;
 mod export;
+mod import_config;
 mod models;
 mod progress;
 mod remote;
 mod serve;
+mod sweep;
 mod train;
 mod up;
 
@@ -35,6 +38,12 @@ struct Cli {
 enum Command {
     /// Train a model from a recipe; the same command resumes an interrupted run
     Train(train::Arguments),
+    /// Score a run or a model on any data
+    Evaluate(evaluate::Arguments),
+    /// Train a recipe with many settings, and rank the runs; the same command resumes
+    Sweep(sweep::Arguments),
+    /// Print an H2O LLM Studio cfg.yaml as a recipe
+    ImportConfig(import_config::Arguments),
     /// Stream an answer from a run or a model, or talk with it
     Chat(chat::Arguments),
     /// Write a run's model as a folder that Transformers or PEFT loads
@@ -57,6 +66,9 @@ fn main() -> ExitCode {
     let Cli { command, json } = Cli::parse();
     let result = match command {
         Command::Train(arguments) => train::run(arguments, json),
+        Command::Evaluate(arguments) => evaluate::run(arguments, json),
+        Command::Sweep(arguments) => sweep::run(&arguments, json),
+        Command::ImportConfig(arguments) => import_config::run(&arguments, json).map(|()| ExitCode::SUCCESS),
         Command::Chat(arguments) => chat::run(arguments, json),
         Command::Export(arguments) => export::run(&arguments, json).map(|()| ExitCode::SUCCESS),
         Command::Data(command) => data::run(command, json).map(|()| ExitCode::SUCCESS),

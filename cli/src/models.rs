@@ -2,50 +2,29 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use luthier_fetch::Model;
-use luthier_protocol::{ModelFolders, RunFolder, Status};
-use luthier_weights::AdapterConfig;
+use anyhow::{Result, ensure};
+use luthier_fetch::{Model, Whole};
+use luthier_protocol::{RunFolder, Status};
 
 use crate::progress::{download_display, log};
 
-/// A model to start training from.
-pub fn find_base(name: &str) -> Result<Model> {
-    let folder = trained_folder(Path::new(name))?;
+/// A model to train, run or export.
+pub fn find(name: &Path) -> Result<Whole> {
+    find_by(name, |reference| luthier_fetch::find(reference, download_display()))
+}
+
+/// For its config and tokenizer. No weights are downloaded.
+pub fn find_without_weights(name: &str) -> Result<Whole> {
+    find_by(name.as_ref(), luthier_fetch::find_without_weights)
+}
+
+fn find_by(name: &Path, find: impl Fn(&str) -> Result<Model>) -> Result<Whole> {
     ensure!(
-        AdapterConfig::read(&folder)?.is_none(),
-        "{name} is a LoRA adapter; to train on from it, first write it out with `luthier export --format merged`"
+        !luthier_recipe::is_experiment_id(&name.to_string_lossy()) || name.exists(),
+        "{} is on a server; get it with `luthier experiments download`",
+        name.display()
     );
-    luthier_fetch::find(&folder.to_string_lossy(), download_display())
-}
-
-/// The folder with a model's config and tokenizer. Its weights are not downloaded.
-pub fn find_tokenizer(name: &str) -> Result<PathBuf> {
-    match Path::new(name).is_dir() {
-        true => Ok(find(name.as_ref())?.base),
-        false => luthier_fetch::find_without_weights(name),
-    }
-}
-
-/// A model to run or export, with its base model where it is an adapter.
-pub fn find(name: &Path) -> Result<ModelFolders> {
-    let folder = trained_folder(name)?;
-    let Some(config) = AdapterConfig::read(&folder)? else {
-        return Ok(ModelFolders {
-            base: luthier_fetch::find(&folder.to_string_lossy(), download_display())?.folder,
-            adapter: None,
-        });
-    };
-    let base_name =
-        config.base_model_name_or_path + &config.revision.map(|revision| format!("@{revision}")).unwrap_or_default();
-    let hint = if config.base_hash.is_some() {
-        " (if it has moved, repeat the train command with the new folder)"
-    } else {
-        ""
-    };
-    let base = luthier_fetch::find(&base_name, download_display());
-    let base = base.with_context(|| format!("the base model of {}{hint}", name.display()))?.folder;
-    Ok(ModelFolders { base, adapter: Some(folder) })
+    find(&trained_folder(name)?.to_string_lossy())?.with_base(find)
 }
 
 /// A run's `model/`; any other name as it is.
@@ -56,7 +35,8 @@ pub fn trained_folder(name: &Path) -> Result<PathBuf> {
     }
     let summary = run.summary()?;
     let state = match summary.as_ref().map(|summary| (summary.status, &summary.error)) {
-        Some((Status::Succeeded, _)) => return Ok(run.model()),
+        Some((Status::Succeeded, _)) if run.model().exists() => return Ok(run.model()),
+        Some((Status::Succeeded, _)) => anyhow::bail!("{} holds scores, and no model", name.display()),
         Some((_, Some(error))) => format!("the run in {} failed ({error})", name.display()),
         _ => format!("the run in {} has not finished", name.display()),
     };

@@ -9,11 +9,13 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 use indicatif::HumanCount;
-use luthier_protocol::{BadInput, Event, Request, RunFolder, Status, Summary, TrainRequest, describe_scores};
+use luthier_fetch::{Network, Whole, data::Credentials};
+use luthier_integrations::Integrations;
+use luthier_protocol::{BadInput, Event, Held, Request, RunFolder, Status, Summary, TrainRequest, describe_scores};
 use luthier_recipe::Recipe;
 
 use crate::{
-    INTERRUPTED,
+    INTERRUPTED, block_on,
     data::sources,
     engine::Engine,
     models,
@@ -49,35 +51,61 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { recipe, output }: Arguments, json: bool) -> Result<ExitCode> {
-    let mut recipe = recipe.load()?;
+    let summary = train(recipe.load()?, &output)?;
+    writeln!(io::stdout(), "{}", if json { serde_json::to_string(&summary)? } else { describe(&summary, &output) })?;
+    Ok(exit_code(&summary))
+}
+
+pub fn exit_code(summary: &Summary) -> ExitCode {
+    if summary.status == Status::Succeeded { ExitCode::SUCCESS } else { INTERRUPTED.into() }
+}
+
+pub fn train(recipe: Recipe, output: &Path) -> Result<Summary> {
     let mut engine = Engine::start()?;
-    RunFolder::new(&output).keep_revision(&mut recipe).bad_input()?;
+    let (request, _held) = request(recipe, output).bad_input()?;
+    let name = std::path::absolute(output)?.to_string_lossy().into_owned();
+    let integrations =
+        Integrations::start(&request.recipe, &name, Credentials::of_user(), Network::unguarded()).bad_input()?;
+    engine.send(&Request::Train(request.into()));
+    let outcome = follow(&mut engine, &integrations);
+    block_on(async { Ok(integrations.finish().await) })?.inspect(|warning| log(&format!("warning: {warning}")));
+    outcome.and_then(|summary| engine.wait().map(|()| summary))
+}
+
+/// With the cache entries that must stay while it runs.
+fn request(mut recipe: Recipe, output: &Path) -> Result<(TrainRequest, Vec<Held>)> {
+    let run = RunFolder::new(output);
+    run.keep_revision(&mut recipe)?;
     if recipe.resources.worker.is_some() {
         log("warning: resources.worker is for `luthier submit`; training on this machine");
     }
-    let ((inputs, _held), cache) = (sources::find_inputs(&recipe.data).bad_input()?, sources::cache()?);
-    let base = models::find_base(&recipe.model).bad_input()?;
-    recipe.model = base.pinned;
-    engine.send(&Request::Train(Box::new(TrainRequest {
-        recipe,
-        base: base.folder,
-        inputs,
-        cache,
-        output: output.clone(),
-        supervision: None,
-    })));
+    let ((inputs, held), cache) = (sources::find_inputs(&recipe.data)?, sources::cache()?);
+    let inherited = recipe.earlier_experiment().map(|_| run.inherited_model()).transpose()?;
+    let Whole { folders, pinned, base_name } = models::find(inherited.as_deref().unwrap_or(recipe.model.as_ref()))?;
+    if inherited.is_none() {
+        recipe.model = pinned;
+    }
+    Ok((
+        TrainRequest { recipe, model: folders, base_name, inputs, cache, output: output.into(), supervision: None },
+        held,
+    ))
+}
 
-    let mut display = TrainingDisplay::default();
-    let summary = loop {
-        match engine.next_event()? {
-            Event::Finished(summary) => break summary,
+fn follow(engine: &mut Engine, integrations: &Integrations) -> Result<Summary> {
+    // One runtime serves all of the judge's calls, since their connections belong to it.
+    let (mut display, runtime) =
+        (TrainingDisplay::default(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+    loop {
+        let event = engine.next_event()?;
+        integrations.observe(&event).inspect(|warning| log(&format!("warning: {warning}")));
+        match event {
+            Event::Finished(summary) => return Ok(summary),
+            Event::Judge { model, prompts } => {
+                engine.send(&Request::Judged { replies: runtime.block_on(integrations.judge(&model, &prompts)) })
+            }
             event => display.show(&event),
         }
-    };
-    drop(display);
-    engine.wait()?;
-    writeln!(io::stdout(), "{}", if json { serde_json::to_string(&summary)? } else { describe(&summary, &output) })?;
-    Ok(if summary.status == Status::Succeeded { ExitCode::SUCCESS } else { INTERRUPTED.into() })
+    }
 }
 
 fn describe(summary: &Summary, output: &Path) -> String {
@@ -85,11 +113,19 @@ fn describe(summary: &Summary, output: &Path) -> String {
     if summary.status != Status::Succeeded {
         return format!("Paused after step {steps}, and saved in {output}. The same command resumes.");
     }
-    format!("{}\nTry it: luthier chat {output}", describe_success(summary))
+    let next = if steps == 0 {
+        format!("Each row is in {output}/predictions.jsonl")
+    } else {
+        format!("Try it: luthier chat {output}")
+    };
+    format!("{}\n{next}", describe_success(summary))
 }
 
 pub fn describe_success(summary: &Summary) -> String {
     let steps = summary.steps;
+    if let (0, Some(scores)) = (steps, &summary.validation) {
+        return crate::progress::table(scores.iter().map(|(name, score)| vec![name.clone(), format!("{score:.4}")]));
+    }
     let speed = summary.tokens_per_second.map(|speed| format!(", {speed:.0} a second")).unwrap_or_default();
     let lines = [
         Some(format!("Trained {steps} steps in {:.1} seconds", summary.seconds)),

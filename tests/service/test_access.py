@@ -84,7 +84,9 @@ def test_a_revoked_key_loses_even_its_open_stream(api, runs):
 
 def test_one_project_s_key_reaches_nothing_of_another_s(shared, api, runs, receiver):
     experiment = api.get(f"experiments/{runs.finish()}")
+    waiting = experiment["recipe"] | {"resources": {"worker": "absent"}}
     owned = {
+        "sweeps": api.post("sweeps", {"recipe": waiting, "vary": {"data.validation": [0.2]}})["id"],
         "experiments": experiment["id"],
         "datasets": experiment["recipe"]["data"]["train"],
         "keys": api.items("keys")[0]["id"],
@@ -103,6 +105,13 @@ def test_one_project_s_key_reaches_nothing_of_another_s(shared, api, runs, recei
         assert stranger.http.get("experiments/compare", params={"ids": experiment["id"]}).status_code == 404
         [outcome] = stranger.post("experiments/batch", {"action": "delete", "ids": [experiment["id"]]})["items"]
         assert outcome["error"]["status"] == 404
+        assert stranger.http.post("experiments/evaluate", json={"model": experiment["id"]}).status_code == 404
+        theirs = {
+            "task": "chat",
+            "model": experiment["id"],
+            "data": {"train": stranger.upload("b.csv", b"a,b\n3,4")["id"]},
+        }
+        assert "no experiment" in stranger.http.post("experiments", json=theirs).json()["detail"]
         assert "no dataset" in stranger.http.post("experiments", json=experiment["recipe"]).json()["detail"]
         assert "no dataset" in stranger.post("experiments/check", experiment["recipe"])["errors"][0]["message"]
         assert (

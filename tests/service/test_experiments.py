@@ -101,12 +101,14 @@ def test_clones_with_and_without_the_weights_and_their_comparison(runs, api):
     assert api.file(warm["id"], WEIGHTS) == api.file(first, WEIGHTS)
     assert warm["summary"]["first_loss"] < same["summary"]["first_loss"]
     assert (
-        "same `model` and `lora`" in api.attempt("experiments", "clone", first, "--weights", "--set=lora.rank=2").stderr
+        "starting adapter has"
+        in api.attempt("experiments", "clone", first, "--weights", "--set=lora.rank=2", "--wait").stderr
     )
 
     [comparison] = api.cli("experiments", "compare", first, warm["id"])
     differences = {setting["key"]: setting["values"] for setting in comparison["settings"]}
-    assert differences.keys() == {"name", "training.learning_rate"} and differences["training.learning_rate"] == [
+    assert differences.keys() == {"name", "model", "training.learning_rate"}
+    assert differences["training.learning_rate"] == [
         3e-3,
         1e-30,
     ]

@@ -76,7 +76,7 @@ def test_gpus_are_announced_and_given_to_the_runs_that_ask(start, project):
     ]:
         assert api.at_rest(runs.submit({"resources": resources}))["device"] in devices
     [check] = api.cli(*runs.arguments({"resources": {"worker": "G100"}, "training.precision": "auto"}, "--check"))
-    assert (check["memory"]["device"], check["memory"]["precision"]) == ("cuda", "fp32")
+    assert (check["memory"]["device"], check["memory"]["precision"]) == ("cuda", "fp16")
 
 
 def test_the_cache_keeps_to_its_budget(start, project):

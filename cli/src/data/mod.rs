@@ -133,12 +133,12 @@ fn describe(source: &Source, validation: Option<String>, tokens: TokenOptions, j
             .flat_map(|(input, _)| input.files.clone())
             .map(|file| DataFile { split: "validation".into(), ..file }),
     );
-    let folder = tokens.model.as_deref().map(models::find_tokenizer).transpose()?;
-    let format = folder.as_ref().map(|folder| ChatFormat::read(folder, &Default::default())).transpose()?;
+    let model = tokens.model.as_deref().map(models::find_without_weights).transpose()?.map(|model| model.folders);
+    let format = model.as_ref().map(|model| ChatFormat::read(model.format(), &Default::default())).transpose()?;
     let mut measurer = format
         .as_ref()
-        .zip(folder.as_ref())
-        .map(|(format, folder)| Measurer::new(format, folder, tokens.max_length))
+        .zip(model.as_ref())
+        .map(|(format, model)| Measurer::new(format, &model.base, tokens.max_length))
         .transpose()?;
     let (counter, mut first) = (RowCounter::new("reading"), None);
     let found = inspect(&files, |split, record| {

@@ -4,7 +4,6 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use indicatif::HumanCount;
-use luthier_arch::DecoderConfig;
 use luthier_prompts::{Dataset, Preparation, Rows};
 use serde_json::json;
 
@@ -16,19 +15,19 @@ use crate::{
 };
 
 fn dataset(arguments: &RecipeArguments) -> Result<Dataset> {
-    let mut recipe = arguments.load()?;
-    let ((inputs, _held), base) = (sources::find_inputs(&recipe.data)?, models::find_tokenizer(&recipe.model)?);
-    let (config, counter) = (DecoderConfig::read(&base)?, RowCounter::new("tokenising"));
-    recipe.data.resolve_max_length(config.context)?;
+    let recipe = arguments.load()?;
+    let ((inputs, _held), model) =
+        (sources::find_inputs(&recipe.data)?, models::find_without_weights(&recipe.model)?.folders);
+    let ((config, _), counter) = (luthier_weights::AdapterConfig::model_config(&model)?, RowCounter::new("tokenising"));
     let on_progress = &|_: &str, rows: usize| {
         if rows > 0 {
             counter.count();
         }
         Ok(())
     };
-    let (cache, vocabulary) = (&sources::cache()?, config.vocabulary);
+    let (cache, folder) = (&sources::cache()?, model.format());
     let dataset =
-        Preparation { recipe: &recipe, inputs: &inputs, base: &base, vocabulary, now: None, cache, on_progress }
+        Preparation { recipe: &recipe, inputs: &inputs, folder, config: &config, now: None, cache, on_progress }
             .run()?;
     dataset.warnings.iter().for_each(|warning| log(&format!("warning: {warning}")));
     Ok(dataset)
@@ -48,27 +47,35 @@ pub fn prepare(arguments: &RecipeArguments, json: bool) -> Result<()> {
 }
 
 pub fn preview(arguments: &RecipeArguments, json: bool) -> Result<()> {
-    let (Dataset { format, train, validation, .. }, mut out) =
+    let (Dataset { format, labelling, train, validation, .. }, mut out) =
         (dataset(arguments)?, BufWriter::new(io::stdout().lock()));
     for (split, rows) in [("train", train)].into_iter().chain(validation.map(|rows| ("validation", rows))) {
         for example in (0..rows.count()).map(|row| rows.get(row)) {
-            let luthier_prompts::Example { line, sequences, .. } = example?;
-            for sequence in sequences {
+            let luthier_prompts::Example { line, sequences, answer, .. } = example?;
+            let target =
+                labelling.task.has_head().then(|| serde_json::from_str::<serde_json::Value>(&answer)).transpose()?;
+            for (index, sequence) in sequences.into_iter().enumerate() {
+                let side =
+                    ["rejected", "chosen"].get(index).filter(|_| labelling.task == luthier_recipe::Task::Preference);
                 if json {
                     // Transformers' names, and its -100 for a token that is not learned.
                     let label = |(&id, &learned): (&u32, &bool)| if learned { i64::from(id) } else { -100 };
                     let labels: Vec<_> = sequence.ids.iter().zip(&sequence.learned).map(label).collect();
-                    writeln!(
-                        out,
-                        "{}",
-                        json!({"split": split, "line": line, "input_ids": sequence.ids, "labels": labels})
-                    )?;
+                    let mut row = json!({"split": split, "line": line, "input_ids": sequence.ids, "labels": labels});
+                    side.into_iter().for_each(|side| row["side"] = json!(side));
+                    target.iter().for_each(|target| row["target"] = target.clone());
+                    writeln!(out, "{row}")?;
                 } else {
+                    let side = side.map(|side| format!(", {side}")).unwrap_or_default();
+                    let spans = format
+                        .spans(&sequence)?
+                        .into_iter()
+                        .chain(target.iter().map(|target| (target.to_string(), true)));
                     writeln!(
                         out,
-                        "--- {split}, line {line}, {} tokens\n{}",
+                        "--- {split}, line {line}{side}, {} tokens\n{}",
                         sequence.ids.len(),
-                        bracketed(format.spans(&sequence)?)
+                        bracketed(spans)
                     )?;
                 }
             }

@@ -6,9 +6,10 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use indicatif::HumanDuration;
 use luthier_api::{
-    Action, BatchOutcome, BatchRequest, CloneRequest, Experiment, ExperimentChanges, ExperimentQuery, ExtendRequest,
-    Order, Page, Sort, Status,
+    Action, BatchOutcome, BatchRequest, CloneRequest, EvaluationRequest, Experiment, ExperimentChanges,
+    ExperimentQuery, ExtendRequest, Order, Page, Sort, Status, SubmitOptions,
 };
+use luthier_protocol::BadInput;
 use reqwest::Method;
 
 use super::{Limit, Server, decimal, details, local_time, or_blank, results, runs, submit};
@@ -83,6 +84,15 @@ pub enum Command {
         /// Follow the new experiment until it ends
         #[arg(long)]
         wait: bool,
+    },
+    /// Score an experiment or another model, as a new experiment, and wait for the scores
+    Evaluate {
+        #[arg(value_name = "ID_OR_MODEL")]
+        model: String,
+        #[command(flatten)]
+        scoring: crate::evaluate::Scoring,
+        #[command(flatten)]
+        options: submit::Options,
     },
     /// Train a finished experiment for longer, as a new one
     Extend {
@@ -163,6 +173,20 @@ pub async fn run(server: &Server, command: Command) -> Result<ExitCode> {
                 tags.extend(named)
             }
             change(&id, ExperimentChanges { tags: Some(tags), ..Default::default() }).await?;
+        }
+        Command::Evaluate { model, scoring, options } => {
+            let mut data = scoring.data().bad_input()?;
+            if let Some(source) = &mut data {
+                // How its rows are to be read is for the experiment's recipe to say.
+                let mut carrier = serde_json::json!({"task": "chat", "model": model, "data": {"train": source}});
+                submit::make_datasets(client, &mut carrier, options.secret.as_deref()).await?;
+                *source = carrier["data"]["train"].take();
+            }
+            let request =
+                client.request(Method::POST, &["experiments", "evaluate"]).query(&SubmitOptions::from(options));
+            let experiment =
+                client.call(request.json(&EvaluationRequest { model, data, set: scoring.assignments() })).await?;
+            return submit::started(server, experiment, true).await;
         }
         Command::Clone { id, set, weights, wait } => {
             return submit::started(

@@ -7,6 +7,7 @@ mod importing;
 mod results;
 mod runs;
 mod submit;
+mod sweeps;
 
 use std::{
     env,
@@ -39,6 +40,9 @@ pub enum Command {
     /// List, follow, compare and control experiments
     #[command(subcommand)]
     Experiments(experiments::Command),
+    /// Run a recipe with many settings, and rank the experiments
+    #[command(subcommand)]
+    Sweeps(sweeps::Command),
     /// Upload, import, inspect and manage datasets
     #[command(subcommand)]
     Datasets(Box<datasets::Command>),
@@ -79,6 +83,7 @@ pub async fn run(command: Command, json: bool) -> Result<ExitCode> {
     let outcome = match command {
         Command::Submit(arguments) => submit::run(&server, arguments).await,
         Command::Experiments(command) => experiments::run(&server, command).await,
+        Command::Sweeps(command) => sweeps::run(&server, command).await.map(|()| ExitCode::SUCCESS),
         Command::Datasets(command) => datasets::run(&server, *command).await.map(|()| ExitCode::SUCCESS),
         Command::Workers => access::workers(&server).await.map(|()| ExitCode::SUCCESS),
         Command::Keys(command) => access::keys(&server, command).await.map(|()| ExitCode::SUCCESS),

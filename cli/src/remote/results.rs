@@ -76,15 +76,17 @@ pub async fn run(server: &Server, command: Command) -> Result<()> {
         Command::Predictions { id, limit } => {
             let predictions: Vec<Prediction> =
                 client.list(&["experiments", &id, "predictions"], &(), limit.most()).await?;
-            let describe = |Prediction { input, target, prediction, scores }: &Prediction| {
-                let rows = [
-                    ("input", input.trim().into()),
-                    ("target", target.clone()),
-                    ("prediction", or_blank(prediction)),
-                    ("scores", describe_scores(scores)),
-                ];
-                details(rows) + "\n"
-            };
+            let describe =
+                |Prediction { input, target, prediction, scores, explanation, judge_error, .. }: &Prediction| {
+                    let rows = [
+                        ("input", input.trim().into()),
+                        ("target", target.clone()),
+                        ("prediction", or_blank(prediction)),
+                        ("scores", describe_scores(scores)),
+                        ("judge", or_blank(&explanation.as_ref().or(judge_error.as_ref()))),
+                    ];
+                    details(rows) + "\n"
+                };
             predictions.iter().try_for_each(|prediction| server.print(prediction, describe))
         }
         Command::Compare { ids, all } => {

@@ -26,9 +26,9 @@ pub struct Options {
     /// May be repeated
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
-    /// The stored secret with the credentials for a private model, and for data that is imported
+    /// The stored secret with the credentials for a private model, imported data, a judge and MLflow
     #[arg(long, value_name = "NAME")]
-    secret: Option<String>,
+    pub secret: Option<String>,
 }
 
 impl From<Options> for SubmitOptions {

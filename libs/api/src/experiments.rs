@@ -58,7 +58,7 @@ pub struct Experiment {
     pub device: Option<String>,
     /// How many times a worker has taken it.
     pub attempts: i32,
-    /// The experiment that it clones or extends.
+    /// The experiment that it clones, extends, scores or starts from.
     pub parent: Option<String>,
     pub created_at: Timestamp,
     pub started_at: Option<Timestamp>,
@@ -78,7 +78,7 @@ pub struct SubmitOptions {
     pub priority: Option<i32>,
     /// Separated by commas.
     pub tags: Option<String>,
-    /// The name of the secret that holds a Hub token, for a private or gated model.
+    /// The name of the secret that holds a Hub token, for a private or gated model, and a judge's or MLflow's address and key.
     pub secret: Option<String>,
 }
 
@@ -134,6 +134,36 @@ pub struct CloneRequest {
     /// Start from the trained weights, with a new optimiser and schedule.
     #[serde(default)]
     pub weights: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EvaluationRequest {
+    /// An experiment's id, or any other model that a recipe takes.
+    pub model: String,
+    /// A dataset, as `data.validation` takes it. When absent, the experiment's own validation rows.
+    #[serde(default)]
+    pub data: Option<Value>,
+    /// Settings to change, each as `KEY=YAML`, such as `evaluation.metrics=[bleu]`.
+    #[serde(default)]
+    #[schema(max_items = 200)]
+    pub set: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigImportRequest {
+    /// The text of an H2O LLM Studio `cfg.yaml`.
+    pub config: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ConfigImport {
+    /// Its data is still named by H2O's paths.
+    #[schema(value_type = Object)]
+    pub recipe: Value,
+    /// Where the run will differ from H2O's, and what is left to do.
+    pub notes: Vec<String>,
 }
 
 /// Give one of the two.

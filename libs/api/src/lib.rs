@@ -6,6 +6,7 @@ mod common;
 mod datasets;
 mod experiments;
 mod results;
+mod sweeps;
 pub mod worker;
 
 pub use access::*;
@@ -14,3 +15,4 @@ pub use common::*;
 pub use datasets::*;
 pub use experiments::*;
 pub use results::*;
+pub use sweeps::*;

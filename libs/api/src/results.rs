@@ -109,7 +109,7 @@ pub struct MetricsQuery {
 /// One metric. Where points are left out, the first, the last, and the lowest and highest of each stretch stay.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Series {
-    /// `loss`, `learning_rate`, `gradient_norm`, `tokens_per_second`, or `validation_` and a score's name.
+    /// `loss`, `learning_rate`, `gradient_norm`, `tokens_per_second`, a preference run's own scores, or `validation_` and a score's name.
     pub name: String,
     /// The points in the range, before any were left out.
     pub count: i64,
@@ -167,8 +167,10 @@ impl RunFile {
 
     /// The files of a run folder that Luthier wrote and still needs, each with its path within it.
     pub fn paths_in(folder: &Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
-        let named = [RunFolder::SUMMARY, RunFolder::PREDICTIONS];
-        let is_kept = |path: &str| Self::is_state(path) || named.contains(&path) || path.starts_with("model/");
+        let named = [RunFolder::SUMMARY, RunFolder::PREDICTIONS, RunFolder::CONFUSION];
+        let is_kept = |path: &str| {
+            Self::is_state(path) || named.contains(&path) || Self::is_in(path, &["model", RunFolder::TENSORBOARD])
+        };
         let mut files = Vec::new();
         for entry in WalkDir::new(folder).max_depth(3).sort_by_file_name() {
             let entry = entry?;
@@ -182,8 +184,14 @@ impl RunFile {
 
     /// Whether the engine needs the file to go on. It writes the others anew.
     pub fn is_state(path: &str) -> bool {
-        let named = [RunFolder::MANIFEST, RunFolder::RECIPE, RunFolder::EVENTS, RunFolder::INITIAL_WEIGHTS];
-        named.contains(&path) || Checkpoints::step_of(path).is_some()
+        let named = [RunFolder::MANIFEST, RunFolder::RECIPE, RunFolder::EVENTS, RunFolder::REFERENCE];
+        named.contains(&path)
+            || Checkpoints::step_of(path).is_some()
+            || Self::is_in(path, &[RunFolder::BASE, RunFolder::START])
+    }
+
+    pub fn is_in(path: &str, folders: &[&str]) -> bool {
+        path.split_once('/').is_some_and(|(folder, _)| folders.contains(&folder))
     }
 }
 

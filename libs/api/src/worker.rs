@@ -31,6 +31,8 @@ pub struct Assignment {
     pub project: String,
     pub recipe: Value,
     pub hub_token: Option<String>,
+    /// For the judge and the tracker that the recipe asks for.
+    pub credentials: std::collections::BTreeMap<String, String>,
     /// Each dataset's files, by its id.
     pub datasets: std::collections::BTreeMap<String, Vec<DatasetFile>>,
     /// The run folder as it was last committed.

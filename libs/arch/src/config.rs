@@ -3,13 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Rope, read_json};
+use crate::{Keys, Rope, TaskHead, read_json};
 
 const MAX_LAYERS: usize = 1024;
-const MAX_SIZE: usize = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Family {
@@ -17,7 +15,31 @@ pub enum Family {
     Mistral,
     Qwen2,
     Qwen3,
+    Gemma2,
+    Gemma3,
+    Phi3,
+    GptNeoX,
     Gpt2,
+}
+
+/// Each with its `model_type`, and its Transformers classes for text and for labels.
+const FAMILIES: [(Family, &str, [&str; 2]); 9] = [
+    (Family::Llama, "llama", ["LlamaForCausalLM", "LlamaForSequenceClassification"]),
+    (Family::Mistral, "mistral", ["MistralForCausalLM", "MistralForSequenceClassification"]),
+    (Family::Qwen2, "qwen2", ["Qwen2ForCausalLM", "Qwen2ForSequenceClassification"]),
+    (Family::Qwen3, "qwen3", ["Qwen3ForCausalLM", "Qwen3ForSequenceClassification"]),
+    (Family::Gemma2, "gemma2", ["Gemma2ForCausalLM", "Gemma2ForSequenceClassification"]),
+    (Family::Gemma3, "gemma3_text", ["Gemma3ForCausalLM", "Gemma3TextForSequenceClassification"]),
+    (Family::Phi3, "phi3", ["Phi3ForCausalLM", "Phi3ForSequenceClassification"]),
+    (Family::GptNeoX, "gpt_neox", ["GPTNeoXForCausalLM", "GPTNeoXForSequenceClassification"]),
+    (Family::Gpt2, "gpt2", ["GPT2LMHeadModel", "GPT2ForSequenceClassification"]),
+];
+
+impl Family {
+    /// Its embeddings are scaled up, and its norms store their gain less one.
+    pub fn is_gemma(self) -> bool {
+        matches!(self, Self::Gemma2 | Self::Gemma3)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,6 +66,16 @@ pub struct DecoderConfig {
     pub windows: Vec<Option<usize>>,
     /// Absent where positions are a learned embedding.
     pub rope: Option<Rope>,
+    /// For the layers with a window, where they have their own.
+    pub window_rope: Option<Rope>,
+    pub attention_scale: f64,
+    /// Attention scores and logits pass through `cap * tanh(x / cap)`.
+    pub attention_cap: Option<f64>,
+    pub logit_cap: Option<f64>,
+    /// The MLP reads the block's input, and not the attention's result.
+    pub parallel_residual: bool,
+    /// In place of the head that gives tokens.
+    pub task_head: Option<TaskHead>,
     pub tied_head: bool,
     pub query_key_value_bias: bool,
     pub attention_output_bias: bool,
@@ -58,21 +90,22 @@ impl DecoderConfig {
 
     pub fn parse(json: &Value) -> Result<Self> {
         let keys = Keys(json);
-        let family = match keys.required::<String>("model_type")?.as_str() {
-            "llama" => Family::Llama,
-            "mistral" => Family::Mistral,
-            "qwen2" => Family::Qwen2,
-            "qwen3" => Family::Qwen3,
-            "gpt2" => Family::Gpt2,
-            other => bail!(
-                "the architecture `{other}` is not supported; Luthier trains llama, mistral, qwen2, qwen3 and gpt2"
-            ),
+        let name: String = keys.required("model_type")?;
+        let Some(&(family, ..)) = FAMILIES.iter().find(|(_, known, _)| *known == name) else {
+            let known = FAMILIES.map(|(_, name, _)| name).join(", ");
+            bail!("the architecture `{name}` is not supported; Luthier trains {known}");
         };
-        refuse_unsupported(json)?;
+        refuse_unsupported(family, json)?;
         let config = if family == Family::Gpt2 { Self::parse_gpt2(keys)? } else { Self::parse_rotary(family, keys)? };
         ensure!(config.windows.len() <= MAX_LAYERS, "more than {MAX_LAYERS} layers are not supported");
         ensure!(config.heads % config.key_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
         Ok(config)
+    }
+
+    /// Its class in Transformers.
+    pub fn class(&self) -> &'static str {
+        let classes = FAMILIES.iter().find(|(family, ..)| *family == self.family);
+        classes.map_or("", |(.., classes)| classes[usize::from(self.task_head.is_some())])
     }
 
     fn parse_gpt2(keys: Keys) -> Result<Self> {
@@ -91,6 +124,12 @@ impl DecoderConfig {
             activation: activation(keys, "activation_function", "gelu_new")?,
             windows: vec![None; keys.size("n_layer", 12)?],
             rope: None,
+            window_rope: None,
+            attention_scale: ((width / heads) as f64).sqrt().recip(),
+            attention_cap: None,
+            logit_cap: None,
+            parallel_residual: false,
+            task_head: TaskHead::parse(keys)?,
             tied_head: keys.or("tie_word_embeddings", true)?,
             query_key_value_bias: true,
             attention_output_bias: true,
@@ -99,45 +138,67 @@ impl DecoderConfig {
     }
 
     fn parse_rotary(family: Family, keys: Keys) -> Result<Self> {
-        let (vocabulary, mlp_width, context, key_heads) = match family {
-            Family::Llama => (32000, 11008, 2048, None),
-            Family::Mistral => (32000, 14336, 131_072, Some(8)),
-            _ => (151_936, 22016, 32768, Some(32)),
+        use Family::*;
+        let ([vocabulary, width, mlp_width, layers, heads, context], key_heads, head_width) = match family {
+            Llama => ([32000, 4096, 11008, 32, 32, 2048], None, None),
+            Mistral => ([32000, 4096, 14336, 32, 32, 131_072], Some(8), None),
+            Gemma2 => ([256_000, 2304, 9216, 26, 8, 8192], Some(4), Some(256)),
+            Gemma3 => ([262_208, 2304, 9216, 26, 8, 131_072], Some(4), Some(256)),
+            Phi3 => ([32064, 3072, 8192, 32, 32, 4096], None, None),
+            GptNeoX => ([50432, 6144, 24576, 44, 64, 2048], None, None),
+            _ => ([151_936, 4096, 22016, 32, 32, 32768], Some(32), (family == Qwen3).then_some(128)),
         };
-        let (width, heads) = (keys.size("hidden_size", 4096)?, keys.size("num_attention_heads", 32)?);
+        let (width, heads) = (keys.size("hidden_size", width)?, keys.size("num_attention_heads", heads)?);
         let key_heads = if keys.0.get("num_key_value_heads").is_some() { None } else { key_heads };
-        let head_width = keys.size("head_dim", if family == Family::Qwen3 { 128 } else { width / heads })?;
+        let head_width = keys.size("head_dim", head_width.unwrap_or(width / heads))?;
         ensure!(head_width % 2 == 0, "an odd `head_dim` is not supported");
-        let context = keys.size("max_position_embeddings", context)?;
-        let rope = Rope::parse(keys, head_width, context)?;
-        let attention_bias = matches!(family, Family::Llama | Family::Qwen3) && keys.or("attention_bias", false)?;
+        let (rope, window_rope) =
+            Rope::parse(family, keys, head_width, keys.size("max_position_embeddings", context)?)?;
+        let (is_gemma, is_neox) = (family.is_gemma(), family == GptNeoX);
+        let attention_bias = !matches!(family, Mistral | Qwen2 | Phi3) && keys.or("attention_bias", is_neox)?;
+        let scale_by = if is_gemma { keys.or("query_pre_attn_scalar", 256.0)? } else { head_width as f64 };
+        let cap = |key, usual: f64| keys.nullable(key, (family == Gemma2).then_some(usual));
         Ok(Self {
             family,
             vocabulary: keys.size("vocab_size", vocabulary)?,
             width,
             mlp_width: keys.size("intermediate_size", mlp_width)?,
             heads,
-            key_heads: keys.size("num_key_value_heads", key_heads.unwrap_or(heads))?,
+            key_heads: if is_neox { heads } else { keys.size("num_key_value_heads", key_heads.unwrap_or(heads))? },
             head_width,
-            context: context.max(rope.stretched_context),
-            norm_epsilon: keys.or("rms_norm_eps", 1e-6)?,
-            activation: activation(keys, "hidden_act", "silu")?,
-            windows: windows(family, keys)?,
+            context: rope.context,
+            norm_epsilon: match family {
+                GptNeoX => keys.or("layer_norm_eps", 1e-5)?,
+                _ => keys.or("rms_norm_eps", if family == Phi3 { 1e-5 } else { 1e-6 })?,
+            },
+            activation: match is_gemma {
+                true => activation(keys, "hidden_activation", "gelu_pytorch_tanh")?,
+                false => activation(keys, "hidden_act", if is_neox { "gelu" } else { "silu" })?,
+            },
+            windows: windows(family, keys, keys.size("num_hidden_layers", layers)?)?,
             rope: Some(rope),
-            tied_head: keys.or("tie_word_embeddings", false)?,
-            query_key_value_bias: attention_bias || family == Family::Qwen2,
+            window_rope,
+            attention_scale: scale_by.sqrt().recip(),
+            attention_cap: cap("attn_logit_softcapping", 50.0)?.filter(|_| family == Gemma2),
+            logit_cap: cap("final_logit_softcapping", 30.0)?.filter(|_| is_gemma),
+            parallel_residual: is_neox && keys.or("use_parallel_residual", true)?,
+            task_head: TaskHead::parse(keys)?,
+            tied_head: keys.or("tie_word_embeddings", is_gemma)?,
+            query_key_value_bias: attention_bias || family == Qwen2,
             attention_output_bias: attention_bias,
-            mlp_bias: family == Family::Llama && keys.or("mlp_bias", false)?,
+            mlp_bias: is_neox || (family == Llama && keys.or("mlp_bias", false)?),
         })
     }
 }
 
-fn refuse_unsupported(json: &Value) -> Result<()> {
+fn refuse_unsupported(family: Family, json: &Value) -> Result<()> {
     let supported_values = [
         ("quantization_config", Value::Null),
-        ("auto_map", Value::Null),
+        // Phi-3 was published with the code that Transformers then took in.
+        ("auto_map", if family == Family::Phi3 { json["auto_map"].clone() } else { Value::Null }),
         ("per_layer_config", Value::Null),
         ("is_causal", true.into()),
+        ("use_bidirectional_attention", false.into()),
         ("add_cross_attention", false.into()),
         ("scale_attn_weights", true.into()),
         ("scale_attn_by_inverse_layer_idx", false.into()),
@@ -159,59 +220,29 @@ fn activation(keys: Keys, key: &str, default: &str) -> Result<Activation> {
     })
 }
 
-fn windows(family: Family, keys: Keys) -> Result<Vec<Option<usize>>> {
-    let layers = keys.size("num_hidden_layers", 32)?;
-    // Null means no window, and an absent key the default one.
-    let window = (keys.0.get("sliding_window") != Some(&Value::Null)).then(|| keys.size("sliding_window", 4096));
-    let layer_types = keys.optional::<Vec<String>>("layer_types")?;
-    match family {
-        Family::Mistral => {
-            ensure!(layer_types.is_none(), "`layer_types` is not supported for mistral");
-            Ok(vec![window.transpose()?; layers])
-        }
-        Family::Qwen2 | Family::Qwen3 if keys.or("use_sliding_window", false)? => {
-            let window = window.transpose()?;
-            let Some(layer_types) = layer_types else {
-                let first_windowed = keys.or("max_window_layers", 28)?;
-                return Ok((0..layers).map(|layer| window.filter(|_| layer >= first_windowed)).collect());
-            };
-            ensure!(layer_types.len() == layers, "`layer_types` needs one entry for each of {layers} layers");
-            let of_type = |name: &String| match name.as_str() {
-                "full_attention" => Ok(None),
-                "sliding_attention" => Ok(window),
-                other => bail!("the layer type `{other}` is not supported"),
-            };
-            layer_types.iter().map(of_type).collect()
-        }
-        _ => match layer_types.iter().flatten().find(|name| *name != "full_attention") {
-            Some(other) => bail!("the layer type `{other}` is not supported here"),
-            None => Ok(vec![None; layers]),
-        },
-    }
-}
-
-/// Typed access to a JSON object, with errors that name the key.
-#[derive(Clone, Copy)]
-pub struct Keys<'a>(pub &'a Value);
-
-impl Keys<'_> {
-    pub fn optional<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
-        serde_json::from_value(self.0[key].clone()).with_context(|| format!("`{key}`"))
-    }
-
-    pub fn required<T: DeserializeOwned>(self, key: &str) -> Result<T> {
-        self.optional(key)?.with_context(|| format!("`{key}` is missing"))
-    }
-
-    pub fn or<T: DeserializeOwned>(self, key: &str, default: T) -> Result<T> {
-        Ok(self.optional(key)?.unwrap_or(default))
-    }
-
-    fn size(self, key: &str, default: usize) -> Result<usize> {
-        let size = self.or(key, default)?;
-        ensure!((1..=MAX_SIZE).contains(&size), "`{key}` must be from 1 to {MAX_SIZE}, not {size}");
-        Ok(size)
-    }
+fn windows(family: Family, keys: Keys, layers: usize) -> Result<Vec<Option<usize>>> {
+    let window = keys.nullable("sliding_window", (family != Family::Phi3).then_some(4096))?;
+    let is_qwen = matches!(family, Family::Qwen2 | Family::Qwen3) && keys.or("use_sliding_window", false)?;
+    let (is_mixed, is_everywhere) = (is_qwen || family.is_gemma(), matches!(family, Family::Mistral | Family::Phi3));
+    ensure!(window != Some(0) || !(is_mixed || is_everywhere), "`sliding_window` must be 1 or more");
+    let Some(layer_types) = keys.optional::<Vec<String>>("layer_types")? else {
+        let first_windowed = keys.or("max_window_layers", 28)?;
+        let period = if family == Family::Gemma3 { keys.size("sliding_window_pattern", 6)? } else { 2 };
+        let has_window = |layer: usize| {
+            is_everywhere
+                || (is_qwen && layer >= first_windowed)
+                || (family.is_gemma() && !(layer + 1).is_multiple_of(period))
+        };
+        return Ok((0..layers).map(|layer| window.filter(|_| has_window(layer))).collect());
+    };
+    let of_type = |name: &String| match name.as_str() {
+        "full_attention" if !is_everywhere => Ok(None),
+        "sliding_attention" if is_mixed => Ok(window),
+        other => bail!("the layer type `{other}` is not supported here"),
+    };
+    let windows: Vec<_> = layer_types.iter().map(of_type).collect::<Result<_>>()?;
+    ensure!(windows.len() == layers, "`layer_types` needs one entry for each of {layers} layers");
+    Ok(windows)
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ pub struct TensorLayout {
     pub shape: Vec<usize>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LinearLayout {
     /// The module's path, such as `model.layers.0.mlp.up_proj`.
     pub module: String,
@@ -32,8 +32,20 @@ pub struct NormLayout {
 /// The layers that make queries, keys and values.
 #[derive(Clone, Debug)]
 pub enum Projections<L> {
+    /// All queries, then all keys, then all values.
     Joint(L),
+    /// Each head's query, key and value together.
+    JointByHead(L),
     Separate([L; 3]),
+}
+
+/// The layers that widen the MLP's input.
+#[derive(Clone, Debug)]
+pub enum Expansion<L> {
+    Plain(L),
+    /// The gate's outputs, then those that it gates.
+    JointGated(L),
+    Gated([L; 2]),
 }
 
 #[derive(Clone, Debug)]
@@ -43,9 +55,10 @@ pub struct BlockLayout {
     pub query_key_norms: Option<[NormLayout; 2]>,
     pub attention_output: LinearLayout,
     pub mlp_norm: NormLayout,
-    pub gate: Option<LinearLayout>,
-    pub up: LinearLayout,
+    pub expansion: Expansion<LinearLayout>,
     pub down: LinearLayout,
+    /// On the results of the attention and of the MLP.
+    pub output_norms: Option<[NormLayout; 2]>,
 }
 
 #[derive(Clone, Debug)]
@@ -61,18 +74,37 @@ pub struct Layout {
 impl Layout {
     pub const HEAD: &str = "lm_head.weight";
 
+    pub const TASK_HEAD: &str = "score.weight";
+
     pub fn of(config: &DecoderConfig) -> Self {
-        let gpt2 = config.family == Family::Gpt2;
+        let [embedding, blocks, final_norm] = match config.family {
+            Family::Gpt2 => ["transformer.wte.weight", "transformer.h", "transformer.ln_f"],
+            Family::GptNeoX => ["gpt_neox.embed_in.weight", "gpt_neox.layers", "gpt_neox.final_layer_norm"],
+            _ => ["model.embed_tokens.weight", "model.layers", "model.norm"],
+        };
         let table = |name: &str, rows| TensorLayout { name: name.into(), shape: vec![rows, config.width] };
         Self {
-            embedding: table(
-                if gpt2 { "transformer.wte.weight" } else { "model.embed_tokens.weight" },
-                config.vocabulary,
-            ),
-            positions: gpt2.then(|| table("transformer.wpe.weight", config.context)),
-            blocks: (0..config.windows.len()).map(|layer| BlockLayout::of(config, layer)).collect(),
-            final_norm: NormLayout::new(if gpt2 { "transformer.ln_f" } else { "model.norm" }, config.width, gpt2),
-            head: (!config.tied_head).then(|| table(Self::HEAD, config.vocabulary)),
+            embedding: table(embedding, config.vocabulary),
+            positions: config.rope.is_none().then(|| table("transformer.wpe.weight", config.context)),
+            blocks: (0..config.windows.len())
+                .map(|layer| BlockLayout::of(config, &format!("{blocks}.{layer}")))
+                .collect(),
+            final_norm: NormLayout::new(final_norm, config.width, config.family),
+            head: match &config.task_head {
+                Some(head) => Some(table(Self::TASK_HEAD, head.labels.len())),
+                None => (!config.tied_head).then(|| table(Self::HEAD, config.vocabulary)),
+            },
+        }
+    }
+
+    /// Whether `part` is part of a tensor's name, or is `embed`, `layer` or `head` and the tensor has that role.
+    pub fn is_named(&self, name: &str, part: &str) -> bool {
+        let is = |tensor: &TensorLayout| tensor.name == name;
+        match part {
+            "embed" => is(&self.embedding) || self.positions.iter().any(is),
+            "head" | "lm_head" => is(self.head.as_ref().unwrap_or(&self.embedding)),
+            "layer" => name.contains(".layers.") || name.contains(".h."),
+            _ => name.contains(part),
         }
     }
 
@@ -82,7 +114,9 @@ impl Layout {
 
     pub fn tensors(&self) -> Vec<&TensorLayout> {
         let block_norms = self.blocks.iter().flat_map(|block| {
-            [&block.attention_norm, &block.mlp_norm].into_iter().chain(block.query_key_norms.iter().flatten())
+            [&block.attention_norm, &block.mlp_norm]
+                .into_iter()
+                .chain([&block.query_key_norms, &block.output_norms].into_iter().flatten().flatten())
         });
         let norms = block_norms.chain([&self.final_norm]).map(|norm| (&norm.weight, &norm.bias));
         let layers = self.linears().map(|linear| (&linear.weight, &linear.bias)).chain(norms);
@@ -103,87 +137,127 @@ impl Layout {
 
     /// The linear layers whose path ends in one of `targets`, which is how PEFT matches them.
     pub fn targeted(&self, targets: &[String]) -> Result<Vec<&LinearLayout>> {
-        let matches =
-            |linear: &LinearLayout, target: &String| format!(".{}", linear.module).ends_with(&format!(".{target}"));
+        let matches = |linear: &LinearLayout, target: &String| {
+            linear.module.strip_suffix(target.as_str()).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        };
         if let Some(unknown) = targets.iter().find(|target| !self.linears().any(|linear| matches(linear, target))) {
             bail!("`{unknown}` cannot take an adapter; the layers that can are {}", self.target_names().join(", "));
         }
         Ok(self.linears().filter(|linear| targets.iter().any(|target| matches(linear, target))).collect())
     }
-
-    pub fn lora_parameters(&self, targets: &[String], rank: usize) -> Result<u64> {
-        let matrices = self.targeted(targets)?.into_iter().flat_map(|linear| linear.lora_tensors(rank));
-        Ok(matrices.map(|matrix| matrix.elements() as u64).sum())
-    }
 }
 
 impl BlockLayout {
-    fn of(config: &DecoderConfig, layer: usize) -> Self {
-        let DecoderConfig { width, mlp_width, mlp_bias, query_key_value_bias: bias, .. } = *config;
-        let gpt2 = config.family == Family::Gpt2;
-        let prefix = if gpt2 { format!("transformer.h.{layer}") } else { format!("model.layers.{layer}") };
-        let norm = |name: &str, width| NormLayout::new(&format!("{prefix}.{name}"), width, gpt2);
+    fn of(config: &DecoderConfig, prefix: &str) -> Self {
+        let DecoderConfig { family, width, mlp_width, mlp_bias, query_key_value_bias: bias, .. } = *config;
+        let (queries, keys) = (config.heads * config.head_width, config.key_heads * config.head_width);
+        let norm = |name: &str, width| NormLayout::new(&format!("{prefix}.{name}"), width, family);
         let linear = |name: &str, inputs, outputs, bias: bool| {
-            let module = format!("{prefix}.{name}");
-            let shape = if gpt2 { vec![inputs, outputs] } else { vec![outputs, inputs] };
+            let (module, transposed) = (format!("{prefix}.{name}"), family == Family::Gpt2);
+            let shape = if transposed { vec![inputs, outputs] } else { vec![outputs, inputs] };
             let weight = TensorLayout { name: format!("{module}.weight"), shape };
             let bias = bias.then(|| TensorLayout { name: format!("{module}.bias"), shape: vec![outputs] });
-            LinearLayout { module, inputs, outputs, transposed: gpt2, weight, bias }
+            LinearLayout { module, inputs, outputs, transposed, weight, bias }
         };
-        if gpt2 {
-            return Self {
-                attention_norm: norm("ln_1", width),
-                projections: Projections::Joint(linear("attn.c_attn", width, 3 * width, bias)),
-                query_key_norms: None,
-                attention_output: linear("attn.c_proj", width, width, config.attention_output_bias),
-                mlp_norm: norm("ln_2", width),
-                gate: None,
-                up: linear("mlp.c_fc", width, mlp_width, mlp_bias),
-                down: linear("mlp.c_proj", mlp_width, width, mlp_bias),
-            };
-        }
-        let (queries, keys) = (config.heads * config.head_width, config.key_heads * config.head_width);
-        let projections = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+        let joint = |name| linear(name, width, queries + 2 * keys, bias);
+        let up = |name, count: usize| linear(name, width, count * mlp_width, mlp_bias);
+        let (projections, expansion) = match family {
+            Family::Gpt2 => (Projections::Joint(joint("attn.c_attn")), Expansion::Plain(up("mlp.c_fc", 1))),
+            Family::GptNeoX => (
+                Projections::JointByHead(joint("attention.query_key_value")),
+                Expansion::Plain(up("mlp.dense_h_to_4h", 1)),
+            ),
+            Family::Phi3 => {
+                (Projections::Joint(joint("self_attn.qkv_proj")), Expansion::JointGated(up("mlp.gate_up_proj", 2)))
+            }
+            _ => {
+                let parts = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+                (
+                    Projections::Separate(parts.map(|(name, outputs)| linear(name, width, outputs, bias))),
+                    Expansion::Gated(["mlp.gate_proj", "mlp.up_proj"].map(|name| up(name, 1))),
+                )
+            }
+        };
+        let [attention_norm, attention_output, mlp_norm, down] = match family {
+            Family::Gpt2 => ["ln_1", "attn.c_proj", "ln_2", "mlp.c_proj"],
+            Family::GptNeoX => ["input_layernorm", "attention.dense", "post_attention_layernorm", "mlp.dense_4h_to_h"],
+            _ if family.is_gemma() => {
+                ["input_layernorm", "self_attn.o_proj", "pre_feedforward_layernorm", "mlp.down_proj"]
+            }
+            _ => ["input_layernorm", "self_attn.o_proj", "post_attention_layernorm", "mlp.down_proj"],
+        };
         Self {
-            attention_norm: norm("input_layernorm", width),
-            projections: Projections::Separate(projections.map(|(name, outputs)| linear(name, width, outputs, bias))),
-            query_key_norms: (config.family == Family::Qwen3)
+            attention_norm: norm(attention_norm, width),
+            projections,
+            query_key_norms: matches!(family, Family::Qwen3 | Family::Gemma3)
                 .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|name| norm(name, config.head_width))),
-            attention_output: linear("self_attn.o_proj", queries, width, config.attention_output_bias),
-            mlp_norm: norm("post_attention_layernorm", width),
-            gate: Some(linear("mlp.gate_proj", width, mlp_width, mlp_bias)),
-            up: linear("mlp.up_proj", width, mlp_width, mlp_bias),
-            down: linear("mlp.down_proj", mlp_width, width, mlp_bias),
+            attention_output: linear(attention_output, queries, width, config.attention_output_bias),
+            mlp_norm: norm(mlp_norm, width),
+            expansion,
+            down: linear(down, mlp_width, width, mlp_bias),
+            output_norms: family
+                .is_gemma()
+                .then(|| ["post_attention_layernorm", "post_feedforward_layernorm"].map(|name| norm(name, width))),
         }
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &LinearLayout> {
-        let projections = match &self.projections {
-            Projections::Joint(joint) => std::slice::from_ref(joint),
-            Projections::Separate(separate) => separate,
-        };
-        projections.iter().chain([&self.attention_output]).chain(&self.gate).chain([&self.up, &self.down])
+        self.projections.all().iter().chain([&self.attention_output]).chain(self.expansion.all()).chain([&self.down])
     }
 }
 
-impl LinearLayout {
-    /// The layer's LoRA matrices under PEFT's names: A `[rank, inputs]`, then B `[outputs, rank]`.
-    pub fn lora_tensors(&self, rank: usize) -> [TensorLayout; 2] {
-        [("A", [rank, self.inputs]), ("B", [self.outputs, rank])].map(|(matrix, shape)| TensorLayout {
-            name: format!("base_model.model.{}.lora_{matrix}.weight", self.module),
-            shape: shape.into(),
+impl<L> Projections<L> {
+    pub fn all(&self) -> &[L] {
+        match self {
+            Self::Joint(joint) | Self::JointByHead(joint) => std::slice::from_ref(joint),
+            Self::Separate(separate) => separate,
+        }
+    }
+
+    pub fn try_map<M>(&self, mut change: impl FnMut(&L) -> Result<M>) -> Result<Projections<M>> {
+        Ok(match self {
+            Self::Joint(joint) => Projections::Joint(change(joint)?),
+            Self::JointByHead(joint) => Projections::JointByHead(change(joint)?),
+            Self::Separate([query, key, value]) => {
+                Projections::Separate([change(query)?, change(key)?, change(value)?])
+            }
+        })
+    }
+}
+
+impl<L> Expansion<L> {
+    pub fn all(&self) -> &[L] {
+        match self {
+            Self::Plain(one) | Self::JointGated(one) => std::slice::from_ref(one),
+            Self::Gated(both) => both,
+        }
+    }
+
+    pub fn try_map<M>(&self, mut change: impl FnMut(&L) -> Result<M>) -> Result<Expansion<M>> {
+        Ok(match self {
+            Self::Plain(up) => Expansion::Plain(change(up)?),
+            Self::JointGated(joint) => Expansion::JointGated(change(joint)?),
+            Self::Gated([gate, up]) => Expansion::Gated([change(gate)?, change(up)?]),
         })
     }
 }
 
 impl NormLayout {
-    fn new(module: &str, width: usize, bias: bool) -> Self {
+    fn new(module: &str, width: usize, family: Family) -> Self {
         let vector = |part: &str| TensorLayout { name: format!("{module}.{part}"), shape: vec![width] };
-        Self { weight: vector("weight"), bias: bias.then(|| vector("bias")) }
+        Self {
+            weight: vector("weight"),
+            bias: matches!(family, Family::Gpt2 | Family::GptNeoX).then(|| vector("bias")),
+        }
     }
 }
 
 impl TensorLayout {
+    /// The path of the layer that it belongs to.
+    pub fn module(&self) -> &str {
+        self.name.rsplit_once('.').map_or("", |(module, _)| module)
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }

@@ -1,6 +1,8 @@
 //! What is known of a model without libtorch: its config, its tensors' names and shapes, and its memory needs.
 
 mod config;
+mod head;
+mod keys;
 mod layout;
 mod memory;
 mod rope;
@@ -11,9 +13,14 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
 pub use config::{Activation, DecoderConfig, Family};
-pub use layout::{BlockLayout, Layout, LinearLayout, NormLayout, Projections, TensorLayout};
+pub use head::{Problem, TaskHead};
+use keys::Keys;
+pub use layout::{BlockLayout, Expansion, Layout, LinearLayout, NormLayout, Projections, TensorLayout};
 pub use memory::{Footprint, Workload, most_logits};
 pub use rope::Rope;
+
+/// The values of a quantised weight that share a scale.
+pub const BLOCK: usize = 64;
 
 /// Reads one of the JSON files of a model or run folder.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -16,10 +16,17 @@ pub fn most_logits(on_gpu: bool) -> usize {
 
 /// The parts of a recipe that decide the footprint.
 pub struct Workload {
-    /// Bytes a value in arithmetic: 2 for bf16, 4 for fp32.
+    /// Bytes a value in arithmetic: 2 for bf16 and fp16, 4 for fp32.
     pub value_bytes: u64,
-    /// The adapter's parameters; absent when every weight is trained.
-    pub adapter_parameters: Option<u64>,
+    /// The sizes of the model's own tensors that are trained.
+    pub trained: Vec<u64>,
+    pub adapter_parameters: u64,
+    /// Of the optimiser, for each trained value.
+    pub state_bytes: u64,
+    /// How many frozen values are quantised, and the bits that each takes.
+    pub quantised: (u64, f64),
+    /// DoRA keeps each adapted layer's output.
+    pub dora: bool,
     pub adapter_dropout: bool,
     pub recompute: bool,
     /// Unfused ops keep their intermediate results for the backward pass.
@@ -44,23 +51,27 @@ pub struct Footprint {
 impl Footprint {
     pub fn of(config: &DecoderConfig, work: &Workload) -> Self {
         let layout = Layout::of(config);
-        let sizes = || layout.tensors().into_iter().map(|tensor| tensor.elements() as u64);
-        let parameters = sizes().sum();
-        // A trained value is fp32, with a gradient and two moments; the largest tensor's gradient exists twice more.
-        let fixed_bytes = match work.adapter_parameters {
-            Some(adapter) => parameters * work.value_bytes + adapter * 16,
-            None => parameters * (16 + if work.fused { 0 } else { work.value_bytes }) + sizes().max().unwrap_or(0) * 8,
-        };
+        let parameters: u64 = layout.tensors().iter().map(|tensor| tensor.elements() as u64).sum();
+        let (own, (quantised, bits)) = (work.trained.iter().sum::<u64>(), work.quantised);
+        let trained_parameters = own + work.adapter_parameters;
+        let frozen_bytes = (parameters - own - quantised) * work.value_bytes + (quantised as f64 * bits / 8.0) as u64;
+        // A trained value is fp32, and has a gradient; the largest tensor's gradient exists twice more.
+        let fixed_bytes = frozen_bytes
+            + trained_parameters * (8 + work.state_bytes)
+            + own * if work.fused { 0 } else { work.value_bytes }
+            + work.trained.iter().max().unwrap_or(&0) * 8;
         let (queries, keys) = (config.heads * config.head_width, config.key_heads * config.head_width);
         let mut values = 2 * config.width + 3 * (queries + keys) + 3 * config.mlp_width;
         if work.adapter_dropout {
             values += layout.blocks[0].linears().map(|linear| linear.inputs).sum::<usize>();
         }
+        if work.dora {
+            values += layout.blocks[0].linears().map(|linear| linear.outputs).sum::<usize>();
+        }
         let residual_bytes = 4 * config.width as u64;
         let block_bytes = (2 * residual_bytes + values as u64 * work.value_bytes) * if work.fused { 1 } else { 2 };
         let layers = layout.blocks.len() as u64;
         let kept_bytes = layers * if work.recompute { residual_bytes } else { block_bytes };
-        let trained_parameters = work.adapter_parameters.unwrap_or(parameters);
         let cache_token_bytes = 3 * layers * keys as u64 * work.value_bytes;
         // Recomputation is asked for to save memory, not to spend it on larger passes.
         let cpu_tokens = (CPU_ACTIVATION_BYTES / ((layers + 2) * block_bytes)).clamp(CPU_TOKENS[0], CPU_TOKENS[1]);
@@ -87,7 +98,7 @@ impl Footprint {
         self.fixed_bytes + pass_tokens.min(longest_row * pass_rows).max(longest_row) as u64 * self.token_bytes
     }
 
-    /// Weights and two moments, in fp32.
+    /// At most: weights and two moments, in fp32.
     pub fn checkpoint_bytes(&self) -> u64 {
         self.trained_parameters * 12
     }

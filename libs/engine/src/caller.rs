@@ -82,6 +82,15 @@ impl Caller {
         Ok(())
     }
 
+    /// For each prompt, the judge's reply or why there is none. Fewer come back after a request to stop.
+    pub fn ask_judge(&self, model: &str, prompts: Vec<String>) -> Result<Vec<Result<String, String>>> {
+        emit(&Event::Judge { model: model.into(), prompts });
+        match self.next_request()? {
+            Request::Judged { replies } => Ok(replies),
+            _ => anyhow::bail!("a `judge` event must be answered by `judged`"),
+        }
+    }
+
     /// Asked between passes, so it also tells a supervisor that work goes on.
     pub fn wants_stop(&self) -> bool {
         if self.last_pulse.get().is_some_and(|last| last.elapsed() >= PULSE) {

@@ -35,17 +35,17 @@ impl Hardware {
         let threads =
             resources.threads.unwrap_or((tch::get_num_threads() as usize).min(available_parallelism()?.get()));
         tch::set_num_threads(threads as i32);
-        let (precision, kind) = match (precision, has_bf16(device)) {
-            (Precision::Fp32, _) | (Precision::Auto, false) => (Precision::Fp32, Kind::Float),
-            (_, is_native) => {
-                if !is_native {
-                    emit(&Event::Warning {
-                        message: "this device has no bf16 arithmetic; fp32 would be much faster".into(),
-                    });
-                }
-                (Precision::Bf16, Kind::BFloat16)
-            }
+        let precision = precision.on(device.is_cuda(), has_bf16(device));
+        let (kind, is_native) = match precision {
+            Precision::Bf16 => (Kind::BFloat16, has_bf16(device)),
+            Precision::Fp16 => (Kind::Half, device.is_cuda()),
+            Precision::Fp32 | Precision::Auto => (Kind::Float, true),
         };
+        if !is_native {
+            emit(&Event::Warning {
+                message: format!("this device has no {precision} arithmetic; `auto` would be much faster"),
+            });
+        }
         Ok(Self { placement: Placement { device, kind }, precision, threads })
     }
 

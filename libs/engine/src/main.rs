@@ -1,5 +1,6 @@
 //! `luthier-engine`: trains, evaluates and generates. It knows folders and events only; see `luthier-protocol`.
 
+mod beams;
 mod caller;
 mod generate;
 mod hardware;

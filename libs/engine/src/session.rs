@@ -3,13 +3,13 @@
 use std::{path::Path, rc::Rc};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use luthier_arch::TensorLayout;
+use luthier_arch::{TaskHead, TensorLayout};
 use luthier_models::{Cache, Decoder, Lora};
 use luthier_prompts::{ChatFormat, FormatOptions, ensure_in_vocabulary};
-use luthier_protocol::{BadInput, Event, Failure, LoadRequest, Request, Sampling};
-use luthier_tables::Message;
+use luthier_protocol::{Answer, BadInput, Event, Failure, Finish, LoadRequest, Request, Sampling};
+use luthier_tables::{Message, Role};
 use luthier_tensors::{catch, with_bytes};
-use luthier_weights::{Adapter, BaseModel, FloatType, write_tensors};
+use luthier_weights::{BaseModel, FloatType, write_tensors};
 use tch::Tensor;
 
 use crate::{
@@ -26,7 +26,10 @@ pub fn serve(request: &LoadRequest, caller: &Caller) -> Result<()> {
     emit(&Event::Loaded { device: hardware.device_name(), precision: hardware.precision });
     loop {
         let reply = catch(|| match caller.next_request()? {
-            Request::Generate { messages, sampling } => answer(&model, &messages, &sampling, caller),
+            Request::Generate { messages, sampling } => match &model.decoder.config.task_head {
+                Some(head) => predict(&model, head, &messages).bad_input(),
+                None => answer(&model, &messages, &sampling, caller),
+            },
             Request::Logits { sequences, cached, output } => {
                 write_logits(&model, &sequences, cached, &output).map(|()| Event::Written)
             }
@@ -38,20 +41,44 @@ pub fn serve(request: &LoadRequest, caller: &Caller) -> Result<()> {
 
 fn load(request: &LoadRequest, hardware: &Hardware) -> Result<Model> {
     let (folders, placement) = (&request.model, hardware.placement);
-    let base = BaseModel::open(&folders.base).bad_input()?;
-    let adapter = folders.adapter.as_ref().map(|folder| Adapter::open(folder, &base)).transpose().bad_input()?;
-    let values: usize = base.layout.tensors().iter().map(|tensor| tensor.elements()).sum();
-    hardware
-        .ensure_memory((values * placement.kind.elt_size_in_bytes()) as u64, "use a smaller model or another device")?;
-    let own_format = folders.adapter.as_ref().filter(|folder| folder.join("tokenizer.json").exists());
+    let (base, adapter) = BaseModel::open_with_adapter(folders).bad_input()?;
+    let bytes = |tensor: &&TensorLayout| {
+        tensor.elements() * base.quantization_of(tensor).map_or(placement.kind.elt_size_in_bytes(), |_| 1)
+    };
+    hardware.ensure_memory(
+        base.layout.tensors().iter().map(bytes).sum::<usize>() as u64,
+        "use a smaller model or another device",
+    )?;
     std::thread::scope(|scope| {
-        let format = scope.spawn(|| ChatFormat::read(own_format.unwrap_or(&folders.base), &FormatOptions::default()));
+        let format = scope.spawn(|| ChatFormat::read(folders.format(), &FormatOptions::default()));
+        let decoder = Decoder::load(&base, placement, &[])?.0;
         Ok(Model {
-            decoder: Decoder::load(&base, placement, false)?.0,
-            adapter: adapter.map(|adapter| Lora::load(&adapter, &base.layout, placement).map(Rc::new)).transpose()?,
+            rows_share_starts: true,
+            adapter: adapter.map(|adapter| Lora::load(&adapter, &decoder).map(Rc::new)).transpose()?,
+            decoder,
             format: format.join().unwrap_or_else(|_| Err(anyhow!("cannot read the tokenizer"))).bad_input()?,
         })
     })
+}
+
+/// The labels or numbers for the last prompt, or for a pair given as the last two messages.
+fn predict(model: &Model, head: &TaskHead, messages: &[Message]) -> Result<Event> {
+    let (start, asked) =
+        (std::time::Instant::now(), messages.rsplit(|message| message.role != Role::User).next().unwrap_or_default());
+    let ([text] | [.., text, _]) = asked else { bail!("there is no prompt") };
+    let pair = asked.last().filter(|_| asked.len() > 1).map(|pair| pair.content.as_str());
+    let ids = model.format.label_texts(&text.content, pair, model.decoder.config.context)?.sequences.remove(0).ids;
+    let outputs = Vec::<f64>::try_from(model.logits(&[&ids], &[ids.len() as i64 - 1], &mut []).view(-1))?;
+    let (text, seconds) = (head.describe(&head.decide(&outputs)), start.elapsed().as_secs_f64());
+    emit(&Event::Text { text: text.clone() });
+    Ok(Event::Answered(Answer {
+        text,
+        finish: Finish::Stop,
+        prompt_tokens: ids.len(),
+        tokens: 0,
+        seconds,
+        outputs: head.labels.iter().cloned().zip(head.activate(&outputs)).collect(),
+    }))
 }
 
 fn answer(model: &Model, messages: &[Message], sampling: &Sampling, caller: &Caller) -> Result<Event> {
@@ -90,6 +117,6 @@ fn write_logits(model: &Model, sequences: &[Vec<u32>], cached: bool, output: &Pa
     } else {
         model.logits(&sequences, &every_place(tokens.len()), &mut [])
     };
-    let layout = TensorLayout { name: "logits".into(), shape: vec![tokens.len(), config.vocabulary] };
+    let layout = TensorLayout { name: "logits".into(), shape: vec![tokens.len(), logits.size()[1] as usize] };
     write_tensors(output, &[&layout], FloatType::Fp32, |_, out| Ok(with_bytes(&logits, |bytes| out.write_all(bytes))?))
 }

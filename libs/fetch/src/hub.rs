@@ -24,6 +24,8 @@ const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const TOKENIZER: &str = "tokenizer.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const SETTINGS: [&str; 4] =
     ["tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "generation_config.json"];
 /// How long the Hub may take to name a revision's commit, with and without a cached copy to fall back on.
@@ -108,6 +110,17 @@ impl Source<'_> {
     /// The config comes first, so that an unsupported model is refused before its weights arrive. The weights come
     /// last, so that a snapshot that has them is whole.
     async fn download_model(&self, folder: &Path, listed: &BTreeSet<String>, with_weights: bool) -> Result<()> {
+        if listed.contains(ADAPTER_CONFIG) && !listed.contains(WEIGHTS) && !listed.contains(INDEX) {
+            ensure!(listed.contains(ADAPTER_WEIGHTS), "it has no {ADAPTER_WEIGHTS}, and other formats are not read");
+            let files = SETTINGS
+                .into_iter()
+                .chain([TOKENIZER, "luthier.json", ADAPTER_CONFIG])
+                .chain(with_weights.then_some(ADAPTER_WEIGHTS));
+            for file in files.filter(|file| listed.contains(*file)) {
+                self.download(file).await?;
+            }
+            return Ok(());
+        }
         ensure!(listed.contains(CONFIG), "it has no {CONFIG}, so it is not a Transformers model");
         self.download(CONFIG).await?;
         DecoderConfig::parse(&read_json(&folder.join(CONFIG))?)?;
@@ -195,7 +208,8 @@ fn shards(folder: &Path) -> Result<BTreeSet<String>> {
 fn is_whole(folder: &Path, with_weights: bool) -> bool {
     let has = |file: &str| folder.join(file).exists();
     let has_weights = || shards(folder).is_ok_and(|shards| shards.iter().all(|shard| has(shard)));
-    has(CONFIG) && has(TOKENIZER) && (!with_weights || has_weights())
+    (has(CONFIG) && has(TOKENIZER) && (!with_weights || has_weights()))
+        || (has(ADAPTER_CONFIG) && (!with_weights || has(ADAPTER_WEIGHTS)))
 }
 
 fn is_commit(revision: &str) -> bool {

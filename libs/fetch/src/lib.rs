@@ -7,11 +7,13 @@ mod server;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use luthier_protocol::ModelFolders;
+use luthier_weights::AdapterConfig;
 
 pub use hub::{Download, is_transient};
 pub use network::Network;
-pub use server::{Source, allowed_path};
+pub use server::{ServerModels, Source, allowed_path};
 
 pub struct Model {
     pub folder: PathBuf,
@@ -29,9 +31,39 @@ pub fn find(reference: &str, on_download: impl Fn(Download) + Send + Sync + 'sta
     from_hub(reference, None, true, on_download)
 }
 
-/// The folder of a Hub model, which may hold no more than its config and tokenizer.
-pub fn find_without_weights(reference: &str) -> Result<PathBuf> {
-    Ok(from_hub(reference, None, false, drop)?.folder)
+/// Like [`find`], but a Hub model's folder may hold no more than its config and tokenizer.
+pub fn find_without_weights(reference: &str) -> Result<Model> {
+    if Path::new(reference).is_dir() { find(reference, drop) } else { from_hub(reference, None, false, drop) }
+}
+
+/// A model with all that it needs.
+pub struct Whole {
+    pub folders: ModelFolders,
+    /// As [`Model::pinned`], for the model itself and for its base model, which differ where it is an adapter.
+    pub pinned: String,
+    pub base_name: String,
+}
+
+impl Model {
+    /// For an adapter, `find` is asked for its base model.
+    pub fn with_base(self, find: impl FnOnce(&str) -> Result<Model>) -> Result<Whole> {
+        let Self { folder, pinned } = self;
+        let Some(config) = AdapterConfig::read(&folder)? else {
+            return Ok(Whole {
+                folders: ModelFolders { base: folder, adapter: None },
+                base_name: pinned.clone(),
+                pinned,
+            });
+        };
+        let hint = if config.extras.base_hash.is_some() {
+            " (if it has moved, repeat the train command with the new folder)"
+        } else {
+            ""
+        };
+        let base = config.base_reference(&folder).and_then(|reference| find(&reference));
+        let base = base.with_context(|| format!("the base model of {pinned}{hint}"))?;
+        Ok(Whole { folders: ModelFolders { base: base.folder, adapter: Some(folder) }, pinned, base_name: base.pinned })
+    }
 }
 
 /// Without `access`, the user's own cache and token serve.

@@ -22,6 +22,7 @@ const NOT_PUBLIC: &str = "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254
 
 const REFUSAL: &str = "that is a private address; an admin allows such with --allow-network";
 const MOST_REDIRECTS: usize = 10;
+const SILENCE: Duration = Duration::from_secs(60);
 
 static PRIVATE: LazyLock<Vec<IpNet>> =
     LazyLock::new(|| NOT_PUBLIC.split_whitespace().map(|range| parse(range).expect("a range")).collect());
@@ -85,15 +86,18 @@ impl Network {
         Self { guard: Some(Guard(allowed.into())), direct: OnceLock::new() }
     }
 
-    pub(crate) fn unguarded() -> Self {
+    pub fn unguarded() -> Self {
         Self { guard: None, direct: OnceLock::new() }
     }
 
-    fn client(&self, redirects: Policy) -> Client {
-        let builder = Client::builder()
-            .redirect(redirects)
-            .connect_timeout(Duration::from_secs(10))
-            .read_timeout(Duration::from_secs(60));
+    /// Follows no redirect, and waits as long as each request says.
+    pub fn patient(&self) -> Client {
+        self.client(Policy::none(), Duration::from_secs(3600))
+    }
+
+    fn client(&self, redirects: Policy, silence: Duration) -> Client {
+        let builder =
+            Client::builder().redirect(redirects).connect_timeout(Duration::from_secs(10)).read_timeout(silence);
         // A proxy would choose an address past the guard.
         let builder = self.guard.iter().fold(builder, |builder, guard| builder.dns_resolver(guard.clone()).no_proxy());
         builder
@@ -105,19 +109,20 @@ impl Network {
 
     /// Follows no redirect.
     pub(crate) fn direct(&self) -> Client {
-        self.direct.get_or_init(|| self.client(Policy::none())).clone()
+        self.direct.get_or_init(|| self.client(Policy::none(), SILENCE)).clone()
     }
 
     /// Follows redirects to addresses that are allowed.
     pub(crate) fn downloads(&self) -> Client {
         let guard = self.guard.clone();
-        self.client(Policy::custom(move |attempt| {
+        let redirects = Policy::custom(move |attempt| {
             match guard.iter().try_for_each(|guard| guard.ensure_host_allowed(attempt.url())) {
                 Err(refusal) => attempt.error(refusal),
                 Ok(()) if attempt.previous().len() > MOST_REDIRECTS => attempt.error("it redirects too often"),
                 Ok(()) => attempt.follow(),
             }
-        }))
+        });
+        self.client(redirects, SILENCE)
     }
 
     /// All that can be known of a URL without looking up its name.

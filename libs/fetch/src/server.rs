@@ -6,9 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use luthier_protocol::{Cache, Held};
+use luthier_protocol::{Cache, Held, RunFolder};
 
-use crate::{Model, from_hub, hub, hub_id};
+use crate::{Model, Whole, from_hub, hub, hub_id};
 
 /// A model that a server has agreed to read for a caller.
 #[derive(Clone)]
@@ -69,5 +69,36 @@ impl Source {
             if hub::is_transient(&error) { std::io::Error::other(message).into() } else { anyhow!(message) }
         })?;
         Ok((model, Some(held)))
+    }
+}
+
+/// Finds models for one project.
+#[derive(Clone)]
+pub struct ServerModels {
+    pub cache: Cache,
+    pub allowed: Vec<PathBuf>,
+    pub project: String,
+    pub token: Option<String>,
+}
+
+impl ServerModels {
+    /// The recipe's model, and the cache entries that hold it. `run` has the files of an earlier experiment.
+    pub fn find(&self, recipe: &luthier_recipe::Recipe, run: &RunFolder, weights: bool) -> Result<(Whole, Vec<Held>)> {
+        let (mut held, allowed) = (Vec::new(), [&self.allowed[..], &[run.path().into()]].concat());
+        let mut find = |reference: &str| {
+            let source = match Source::new(reference, &allowed)? {
+                Source::Folder(run) if RunFolder::new(&run).is_run() => {
+                    Source::new(&RunFolder::new(run).model().to_string_lossy(), &allowed)?
+                }
+                source => source,
+            };
+            let (model, entry) = source.fetch(&self.cache, &self.project, self.token.as_deref(), weights)?;
+            held.extend(entry);
+            Ok(model)
+        };
+        let inherited = recipe.earlier_experiment().map(|_| run.inherited_model()).transpose()?;
+        let whole = find(&inherited.map_or(recipe.model.clone(), |folder| folder.to_string_lossy().into()))?
+            .with_base(&mut find)?;
+        Ok((Whole { pinned: recipe.earlier_experiment().map_or(whole.pinned, Into::into), ..whole }, held))
     }
 }

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Cache {
     pub(crate) layers: Vec<LayerCache>,
 }
@@ -19,6 +19,12 @@ pub(crate) struct LayerCache {
     /// Keys and values, each `[capacity, heads, width]`.
     buffers: Option<[Tensor; 2]>,
     tokens: i64,
+}
+
+impl Clone for LayerCache {
+    fn clone(&self) -> Self {
+        Self { buffers: self.buffers.as_ref().map(|buffers| buffers.each_ref().map(Tensor::copy)), tokens: self.tokens }
+    }
 }
 
 impl LayerCache {

@@ -9,6 +9,6 @@ mod lora;
 mod parameters;
 
 pub use cache::Cache;
-pub use decoder::{Decoder, Input, Training};
+pub use decoder::{Decoder, Input, Span, Training};
 pub use lora::Lora;
 pub use parameters::{Parameter, Placement, read_tensor};

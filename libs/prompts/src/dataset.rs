@@ -8,21 +8,24 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use luthier_arch::DecoderConfig;
 use luthier_protocol::{Cache, Held, atomic};
 use luthier_recipe::{Recipe, Task, Validation};
-use luthier_tables::{DataFile, Input, Inputs, Record, Report, describe_overlap, hold_out, mix, read_records};
+use luthier_tables::{
+    DataFile, Input, Inputs, Keys, Record, Report, describe_overlap, hold_out, mix, read_records, sample,
+};
 
 use crate::{
-    ChatFormat, Example, FormatOptions, Labeller, is_reasoned,
+    ChatFormat, Example, FormatOptions, Labeller, Labelling, Targets, is_reasoned,
     store::{Store, StoreWriter},
 };
 
 pub struct Preparation<'a> {
-    /// With `data.max_length` resolved.
     pub recipe: &'a Recipe,
     pub inputs: &'a Inputs,
-    pub base: &'a Path,
-    pub vocabulary: usize,
+    /// Holds the tokenizer.
+    pub folder: &'a Path,
+    pub config: &'a DecoderConfig,
     /// The date that templates print, in seconds since 1970.
     pub now: Option<i64>,
     pub cache: &'a Cache,
@@ -32,6 +35,9 @@ pub struct Preparation<'a> {
 
 pub struct Dataset {
     pub format: ChatFormat,
+    pub labelling: Labelling,
+    /// Of all sources.
+    pub targets: Targets,
     pub train: Rows,
     pub validation: Option<Rows>,
     pub warnings: Vec<String>,
@@ -94,40 +100,26 @@ impl Preparation<'_> {
         let sources = limited.map(|(input, limit)| self.identify(input, limit)).collect::<Result<Vec<_>>>()?;
         let thinking =
             || sources[..inputs.train.len()].iter().try_fold(false, |found, source| Ok(found || self.reasons(source)?));
-        let options = FormatOptions { system_prompt: data.system_prompt.as_deref(), thinking: Some(&thinking), now };
-        let (format, mut was_cached) = (ChatFormat::read(self.base, &options)?, true);
-        let stores: Rc<[Store]> =
-            sources.iter().map(|source| self.store(source, &format, &mut was_cached)).collect::<Result<_>>()?;
+        let (format, mut was_cached) = (ChatFormat::read(self.folder, &FormatOptions::of(data, &thinking, now))?, true);
+        let labelling = Labelling::of(recipe, self.config, &format)?;
+        let stores: Rc<[Store]> = sources
+            .iter()
+            .map(|source| self.store(source, &format, &labelling, &mut was_cached))
+            .collect::<Result<_>>()?;
+        let targets =
+            stores.iter().try_fold(Targets::default(), |all, store| all.joined(recipe.task, &store.summary.targets))?;
         let mut warnings: Vec<_> = stores.iter().flat_map(|store| store.summary.report.warnings()).collect();
         warnings.dedup();
 
         let (mut keys, mut hasher) = (Vec::new(), blake3::Hasher::new());
+        let needs_keys = data.validation.get().is_some() || data.sample.is_some();
         for store in stores.iter() {
             store.each_entry(|entry| {
-                keys.extend(data.validation.get().map(|_| entry.keys()));
+                keys.extend(needs_keys.then(|| entry.keys()));
                 hasher.update(&entry.hash.to_le_bytes());
             })?;
         }
-        let places = |store: usize| (0..stores[store].summary.rows as u32).map(move |row| [store as u32, row]);
-        let mut train: Vec<Vec<_>> = (0..inputs.train.len()).map(|store| places(store).collect()).collect();
-        let mut validation: Vec<_> = (inputs.train.len()..stores.len()).flat_map(places).collect();
-        let (mut held, is_text): (Vec<_>, _) =
-            ((0..keys.len()).map(|row| row + validation.len() >= keys.len()).collect(), recipe.task == Task::Text);
-        if let Some(Validation::Share(share)) = data.validation.get() {
-            // Rows past the limit would be of use to neither side.
-            let share = data.validation_limit.map_or(*share, |limit| share.min(limit as f64 / keys.len() as f64));
-            held = hold_out(&keys, share, recipe.training.seed, is_text)?;
-            let mut is_held = held.iter();
-            train.iter_mut().for_each(|rows| validation.extend(rows.extract_if(.., |_| is_held.next() == Some(&true))));
-        }
-        // A text's tail is of the same document as the rest, and no overlap.
-        warnings.extend(describe_overlap(&keys, &held).filter(|_| !is_text || !inputs.validation.is_empty()));
-        drop(keys);
-        validation.truncate(data.validation_limit.unwrap_or(usize::MAX));
-        let train = match inputs.train.iter().map(|input| input.weight).collect::<Option<Vec<_>>>() {
-            Some(weights) => mix(&train.into_iter().zip(weights).collect::<Vec<_>>(), recipe.training.seed)?,
-            None => train.concat(),
-        };
+        let [train, validation] = self.divide(&stores, keys, &mut warnings)?;
         [&train, &validation]
             .iter()
             .for_each(|places| _ = hasher.update(blake3::hash(bytemuck::cast_slice(places)).as_bytes()));
@@ -136,6 +128,8 @@ impl Preparation<'_> {
         let (hash, tokens) = (hasher.finalize().to_string(), stores.iter().map(|store| store.summary.tokens).sum());
         Ok(Dataset {
             format,
+            labelling,
+            targets,
             train: rows(train),
             validation: data.validation.get().map(|_| rows(validation)),
             warnings,
@@ -143,6 +137,42 @@ impl Preparation<'_> {
             tokens,
             was_cached,
         })
+    }
+
+    /// The rows of an epoch, and those for validation.
+    fn divide(&self, stores: &[Store], keys: Vec<Keys>, warnings: &mut Vec<String>) -> Result<[Vec<[u32; 2]>; 2]> {
+        let (Self { recipe, inputs, .. }, data, seed) = (self, &self.recipe.data, self.recipe.training.seed);
+        let places = |store: usize| (0..stores[store].summary.rows as u32).map(move |row| [store as u32, row]);
+        let mut train: Vec<Vec<_>> = (0..inputs.train.len()).map(|store| places(store).collect()).collect();
+        let mut validation: Vec<_> = (inputs.train.len()..stores.len()).flat_map(places).collect();
+        let (mut held, is_text): (Vec<_>, _) =
+            ((0..keys.len()).map(|row| row + validation.len() >= keys.len()).collect(), recipe.task == Task::Text);
+        if let Some(Validation::Share(share)) = data.validation.get() {
+            // Rows past the limit would be of use to neither side.
+            let share = data.validation_limit.map_or(*share, |limit| share.min(limit as f64 / keys.len() as f64));
+            held = hold_out(&keys, share, seed, is_text)?;
+            let mut is_held = held.iter();
+            train.iter_mut().for_each(|rows| validation.extend(rows.extract_if(.., |_| is_held.next() == Some(&true))));
+        }
+        // A text's tail is of the same document as the rest, and no overlap.
+        let may_overlap = (!is_text || !inputs.validation.is_empty()) && !recipe.only_evaluates();
+        warnings.extend(describe_overlap(&keys, &held).filter(|_| may_overlap));
+        let starts: Vec<usize> =
+            (0..stores.len()).map(|count| stores[..count].iter().map(|store| store.summary.rows).sum()).collect();
+        let sides = train.iter_mut().map(|rows| (rows, data.sample)).chain([(&mut validation, data.validation_sample)]);
+        for (rows, share) in sides.filter_map(|(rows, share)| Some((rows, share?))) {
+            let own: Vec<_> = rows.iter().map(|&[store, row]| keys[starts[store as usize] + row as usize]).collect();
+            let mut is_taken = sample(&own, share, seed)?.into_iter();
+            rows.retain(|_| is_taken.next() == Some(true));
+        }
+        drop(keys);
+        validation.truncate(data.validation_limit.unwrap_or(usize::MAX));
+        let mut train = match inputs.train.iter().map(|input| input.weight).collect::<Option<Vec<_>>>() {
+            Some(weights) => mix(&train.into_iter().zip(weights).collect::<Vec<_>>(), seed)?,
+            None => train.concat(),
+        };
+        train.extend(validation.iter().filter(|_| data.train_on_validation));
+        Ok([train, validation])
     }
 
     fn identify<'a>(&self, input: &'a Input, limit: Option<usize>) -> Result<Source<'a>> {
@@ -192,9 +222,14 @@ impl Preparation<'_> {
         Ok(found)
     }
 
-    fn store(&self, source: &Source, format: &ChatFormat, was_cached: &mut bool) -> Result<Store> {
-        let max_length = self.recipe.data.max_length.context("data.max_length is not resolved")?;
-        let entry = self.entry(&format!("{} {} {max_length} {}", source.identity, format.identity, self.vocabulary))?;
+    fn store(
+        &self,
+        source: &Source,
+        format: &ChatFormat,
+        labelling: &Labelling,
+        was_cached: &mut bool,
+    ) -> Result<Store> {
+        let entry = self.entry(&format!("{} {} {labelling:?}", source.identity, format.identity))?;
         // Runs that start together take turns, and the later ones find the work done.
         let turn = File::create(entry.folder.join("turn"))?;
         while let Err(fs::TryLockError::WouldBlock) = turn.try_lock() {
@@ -207,11 +242,11 @@ impl Preparation<'_> {
         *was_cached = false;
         let (mut writer, mut report) = (StoreWriter::new(&entry.folder)?, Report::default());
         let mut keep = |example| writer.push(&example);
-        let mut labeller = Labeller::new(format, max_length, self.vocabulary, &mut keep);
+        let mut labeller = Labeller::new(format, labelling, &mut keep);
         self.read(source, &mut report, |record| labeller.push(record))?;
-        labeller.finish(&mut report)?;
+        let targets = labeller.finish(&mut report)?;
         report.ensure_usable(&source.input.name())?;
-        let store = writer.finish(report)?;
+        let store = writer.finish(report, targets)?;
         ensure!(store.summary.rows > 0, "{} has too little text to learn from", source.input.name());
         Ok(store)
     }

@@ -5,14 +5,15 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use luthier_arch::read_optional_json;
+use luthier_recipe::{Data, Markers};
 use luthier_tables::{Message, Record, Role, Sample};
 use serde_json::{Map, Value, json};
-use tokenizers::Tokenizer;
+use tokenizers::{Tokenizer, processors::template::TemplateProcessing};
 
 use crate::{
     encoder::Encoder,
-    template::{self, Template},
-    tokenizer::TokenizerFiles,
+    template::{self, BREAK, Template},
+    tokenizer::{OWN_KEY, Own, TokenizerFiles},
 };
 
 const PROBE_PROMPT: &str = "Lorem ipsum";
@@ -26,6 +27,20 @@ pub struct FormatOptions<'a> {
     pub thinking: Option<&'a dyn Fn() -> Result<bool>>,
     /// Seconds since 1970, for templates that print the date. Absent means now.
     pub now: Option<i64>,
+    pub markers: Option<&'a Markers>,
+    pub added_tokens: &'a [String],
+}
+
+impl<'a> FormatOptions<'a> {
+    pub fn of(data: &'a Data, thinking: &'a dyn Fn() -> Result<bool>, now: Option<i64>) -> Self {
+        Self {
+            system_prompt: data.system_prompt.as_deref(),
+            thinking: Some(thinking),
+            now,
+            markers: data.markers.as_ref(),
+            added_tokens: &data.added_tokens,
+        }
+    }
 }
 
 pub struct ChatFormat {
@@ -33,8 +48,9 @@ pub struct ChatFormat {
     /// Equal only for formats that give the same tokens.
     pub(crate) identity: String,
     /// The tokens that open and close a document of plain text.
-    document_start: Option<u32>,
+    pub(crate) document_start: Vec<u32>,
     pub(crate) document_end: Option<u32>,
+    own: Own,
     /// Stands alone: every option is written into it, so an export needs no other setting.
     source: String,
     template: Template,
@@ -61,11 +77,18 @@ impl ChatFormat {
         let model_config: Value = read_optional_json(&folder.join("config.json"))?.unwrap_or_default();
         let generation_config: Map<_, _> =
             read_optional_json(&folder.join("generation_config.json"))?.unwrap_or_default();
-        let TokenizerFiles { tokenizer, added_bos, special_tokens, template, identity } =
-            TokenizerFiles::read(folder, &model_config)?;
+        let TokenizerFiles { tokenizer, own, mut special_tokens, template, identity } =
+            TokenizerFiles::read(folder, &model_config, options)?;
+        if options.markers.is_some() {
+            special_tokens.extend(own.document_end.clone().map(|eos| ("eos_token".into(), eos.into())));
+        }
         let eos = special_tokens.get("eos_token").and_then(Value::as_str);
 
-        let mut source = template.unwrap_or_else(|| template::plain(added_bos));
+        let mut source = options
+            .markers
+            .map(template::of_markers)
+            .or(template)
+            .unwrap_or_else(|| template::plain(own.starts_with_bos));
         if let Some(thinking) = options.thinking.filter(|_| source.contains("enable_thinking")) {
             source = template::with_default(&source, "enable_thinking", thinking()?);
         }
@@ -75,7 +98,10 @@ impl ChatFormat {
         let now = options.now.map_or(Ok(Timestamp::now()), Timestamp::from_second)?;
         let unusable = || format!("cannot use the chat template of {}", folder.display());
         let template = Template::new(&source, &special_tokens, now).with_context(unusable)?;
-        let frame = AnswerFrame::probe(&template, &tokenizer, eos).with_context(unusable)?;
+        let frame = match &own.markers {
+            Some(markers) => AnswerFrame::of_markers(markers, eos)?,
+            None => AnswerFrame::probe(&template, &tokenizer, eos).with_context(unusable)?,
+        };
         if let Some(prompt) = options.system_prompt {
             let rendered = template.render(&[Message::new(Role::User, PROBE_PROMPT)], &[], true)?;
             ensure!(rendered.contains(prompt.trim()), "this model's chat template leaves out system prompts");
@@ -98,17 +124,23 @@ impl ChatFormat {
         }
         let base_knows_end = base_stops.contains(&end_id);
         let special_id = |name: &str| tokenizer.token_to_id(special_tokens.get(name)?.as_str()?);
-        let (document_start, document_end) = (special_id("bos_token").filter(|_| added_bos), special_id("eos_token"));
+        let document_start = special_id("bos_token").filter(|_| own.starts_with_bos).into_iter().collect();
+        let document_end = own
+            .document_end
+            .as_ref()
+            .and_then(|token| tokenizer.token_to_id(token))
+            .filter(|_| !frame.closing.is_empty());
         let date = source
             .contains("strftime_now")
             .then(|| template.render(&[Message::new(Role::User, PROBE_PROMPT)], &[], true));
         let identity = format!("{identity} {source} {:?}", date.transpose()?);
         let encoder = Encoder::new(tokenizer, &frame.end_token)?;
-        Ok(Self {
+        let mut format = Self {
             encoder,
             identity,
             document_start,
             document_end,
+            own,
             source,
             template,
             special_tokens,
@@ -116,12 +148,59 @@ impl ChatFormat {
             frame,
             stop_ids,
             base_knows_end,
-        })
+        };
+        if format.markers().is_some() {
+            format.document_start = format.encode(&format.prompt(&[Message::new(Role::User, "")], &[])?)?;
+        }
+        Ok(format)
+    }
+
+    pub fn markers(&self) -> Option<&Markers> {
+        self.own.markers.as_ref()
+    }
+
+    /// One more than the highest id.
+    pub fn vocabulary(&self) -> usize {
+        let tokenizer = &self.encoder.tokenizer;
+        tokenizer
+            .get_added_tokens_decoder()
+            .keys()
+            .map(|&id| id as usize + 1)
+            .fold(tokenizer.get_vocab_size(false), usize::max)
+    }
+
+    pub(crate) fn ends_answers(&self) -> bool {
+        !self.frame.closing.is_empty()
+    }
+
+    /// As a classifier's export has it: it gives a text or a pair the training ids, and pads with a token that ends none.
+    fn classifier_tokenizer(&self, settings: &mut Map<String, Value>) -> Result<Tokenizer> {
+        let mut tokenizer = self.encoder.tokenizer.clone();
+        let may_end_text =
+            |token: &Value| ["eos_token", "unk_token"].iter().any(|name| settings.get(*name) == Some(token));
+        let specials = tokenizer.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
+        let spare = specials.filter(|(_, token)| !may_end_text(&json!(token.content))).max_by_key(|(id, _)| *id);
+        if let Some((_, token)) = spare.filter(|_| settings.get("pad_token").is_none_or(may_end_text)) {
+            settings.insert("pad_token".into(), token.content.into());
+        }
+        if self.markers().is_none() {
+            let special = |name: &str, ids: &[u32]| {
+                let tokens: Vec<_> = ids.iter().map(|&id| tokenizer.id_to_token(id)).collect();
+                json!({"id": name, "ids": ids, "tokens": tokens})
+            };
+            let [start, end] = ["start", "end"].map(|id| json!({"SpecialToken": {"id": id, "type_id": 0}}));
+            let [first, second] = ["A", "B"].map(|id| json!({"Sequence": {"id": id, "type_id": 0}}));
+            let tokens = json!({"start": special("start", &self.document_start), "end": special("end", self.document_end.as_slice())});
+            let processor = json!({"type": "TemplateProcessing", "single": [start, first], "pair": [start, first, end, second], "special_tokens": tokens});
+            tokenizer.with_post_processor(Some(serde_json::from_value::<TemplateProcessing>(processor)?));
+        }
+        Ok(tokenizer)
     }
 
     /// Writes the tokenizer, template and generation settings, such that Transformers gives the training ids.
-    pub fn save(&self, folder: &Path, context: usize) -> Result<()> {
-        let mut settings = self.special_tokens.clone();
+    pub fn save(&self, folder: &Path, config: &luthier_arch::DecoderConfig) -> Result<()> {
+        let (mut settings, context) = (self.special_tokens.clone(), config.context);
+        let classifier = config.task_head.is_some().then(|| self.classifier_tokenizer(&mut settings)).transpose()?;
         let end_token = Value::from(self.frame.end_token.as_str());
         settings.insert("eos_token".into(), end_token.clone());
         let pad_id = settings
@@ -131,8 +210,10 @@ impl ChatFormat {
             .and_then(|pad| self.encoder.tokenizer.token_to_id(pad));
         // This class uses tokenizer.json as it is; those of the model families rebuild parts of it.
         settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
-        settings.insert("add_bos_token".into(), false.into());
-        settings.insert("add_eos_token".into(), false.into());
+        if classifier.is_none() {
+            settings.extend(["add_bos_token", "add_eos_token"].map(|key| (key.into(), false.into())));
+        }
+        settings.insert(OWN_KEY.into(), json!(self.own));
         settings.insert("clean_up_tokenization_spaces".into(), false.into());
         settings.insert("model_input_names".into(), json!(["input_ids", "attention_mask"]));
         settings.insert("model_max_length".into(), context.into());
@@ -146,7 +227,7 @@ impl ChatFormat {
 
         fs::write(
             folder.join("tokenizer.json"),
-            self.encoder.tokenizer.to_string(false).map_err(|error| anyhow!(error))?,
+            classifier.as_ref().unwrap_or(&self.encoder.tokenizer).to_string(false).map_err(|error| anyhow!(error))?,
         )?;
         fs::write(folder.join("tokenizer_config.json"), serde_json::to_string_pretty(&settings)?)?;
         fs::write(folder.join("generation_config.json"), serde_json::to_string_pretty(&generation)?)?;
@@ -159,7 +240,10 @@ impl ChatFormat {
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encoder.encode(text)
+        if self.markers().is_none() {
+            return self.encoder.encode(text);
+        }
+        Ok(text.split(BREAK).map(|segment| self.encoder.encode(segment)).collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// The ids of a text that does not stand alone, to which some tokenizers would add a space.
@@ -172,7 +256,7 @@ impl ChatFormat {
         if continues {
             self.encode_within(text)
         } else {
-            Ok(self.document_start.into_iter().chain(self.encode(text)?).collect())
+            Ok(self.document_start.iter().copied().chain(self.encode(text)?).collect())
         }
     }
 
@@ -216,6 +300,15 @@ impl ChatFormat {
 }
 
 impl AnswerFrame {
+    fn of_markers(markers: &Markers, eos: Option<&str>) -> Result<Self> {
+        let end_token = eos.context("data.markers: the tokenizer has no end token")?.to_owned();
+        Ok(Self {
+            lead: BREAK.into(),
+            closing: if markers.end_answer { end_token.clone() } else { String::new() },
+            end_token,
+        })
+    }
+
     fn probe(template: &Template, tokenizer: &Tokenizer, eos: Option<&str>) -> Result<Self> {
         let exchange = [Message::new(Role::User, PROBE_PROMPT), Message::new(Role::Assistant, PROBE_ANSWER)];
         let (prompt, whole) = (template.render(&exchange[..1], &[], true)?, template.render(&exchange, &[], false)?);

@@ -1,22 +1,13 @@
 //! A source's rows as examples, labelled a block at a time on every core.
 
 use anyhow::Result;
-use luthier_tables::{BadRow, Keys, Record, Sample};
+use luthier_tables::{BadRow, Record, Sample};
 use rayon::prelude::*;
 
-use crate::{ChatFormat, Labelled, Sequence, ensure_in_vocabulary};
+use crate::{ChatFormat, Details, Example, Labelling, Sequence, Targets, ensure_in_vocabulary};
 
 const BLOCK_BYTES: usize = 2 << 20;
 const LINES_SHOWN: usize = 8;
-
-/// One row of a batch.
-pub struct Example {
-    pub line: usize,
-    pub keys: Keys,
-    pub sequences: Vec<Sequence>,
-    /// The last answer, as the data has it.
-    pub answer: String,
-}
 
 /// Holds records until there are enough to share among the cores.
 #[derive(Default)]
@@ -40,8 +31,8 @@ impl Block {
 
 pub struct Labeller<'a> {
     format: &'a ChatFormat,
-    max_length: usize,
-    vocabulary: usize,
+    labelling: &'a Labelling,
+    targets: Targets,
     keep: &'a mut dyn FnMut(Example) -> Result<()>,
     block: Block,
     /// The tokens of a document that do not yet fill a window.
@@ -52,7 +43,8 @@ pub struct Labeller<'a> {
 }
 
 enum Outcome {
-    Chat(Example, bool),
+    /// And whether it was shortened.
+    Whole(Example, bool),
     /// A piece of a document, and whether it continues the one before.
     Text(Example, bool),
 }
@@ -60,14 +52,13 @@ enum Outcome {
 impl<'a> Labeller<'a> {
     pub fn new(
         format: &'a ChatFormat,
-        max_length: usize,
-        vocabulary: usize,
+        labelling: &'a Labelling,
         keep: &'a mut dyn FnMut(Example) -> Result<()>,
     ) -> Self {
         Self {
             format,
-            max_length,
-            vocabulary,
+            labelling,
+            targets: Targets::default(),
             keep,
             block: Block::default(),
             document: None,
@@ -81,43 +72,57 @@ impl<'a> Labeller<'a> {
     }
 
     /// Adds what it has found to the report on the rows.
-    pub fn finish(mut self, report: &mut luthier_tables::Report) -> Result<()> {
+    pub fn finish(mut self, report: &mut luthier_tables::Report) -> Result<Targets> {
         self.label_block()?;
         self.end_document()?;
         report.withdraw(std::mem::take(&mut self.refused));
         if let (count @ 1.., places) = &self.shortened {
-            let (rows, most, more) = (report.kept, self.max_length, if *count > LINES_SHOWN { ", ..." } else { "" });
+            let (rows, most, more) =
+                (report.kept, self.labelling.max_length, if *count > LINES_SHOWN { ", ..." } else { "" });
             report.notes.push(format!(
                 "shortened {count} of {rows} rows to data.max_length, {most} tokens ({}{more})",
                 places.join(", ")
             ));
         }
-        Ok(())
+        Ok(self.targets)
     }
 
     fn label_block(&mut self) -> Result<()> {
-        let (format, max_length) = (self.format, self.max_length);
+        let (format, labelling) = (self.format, self.labelling);
         let label = |Record { mut row, sample, keys }: Record| {
-            row.cells.clear();
-            let example = |sequences, answer| Example { line: row.line, keys, sequences, answer };
-            let outcome = match sample {
-                Some(Sample::Chat(conversation)) => {
-                    format.label(&conversation, max_length).map(|Labelled { sequences, shortened }| {
-                        let answer = conversation.messages.last().map(|answer| answer.text().into_owned());
-                        Outcome::Chat(example(sequences, answer.unwrap_or_default()), shortened)
-                    })
-                }
-                Some(Sample::Text { text }) => format.document_piece(&text, row.continues).map(|ids| {
-                    Outcome::Text(example(vec![Sequence { ids, learned: Vec::new() }], String::new()), row.continues)
-                }),
-                _ => Err(anyhow::anyhow!("it is neither a conversation nor text")),
+            let cells = std::mem::take(&mut row.cells);
+            let label = |mut sample| {
+                labelling.rename(&mut sample);
+                let (example, flag) = match &sample {
+                    Sample::Text { text } => {
+                        let sequences =
+                            vec![Sequence { ids: format.document_piece(text, row.continues)?, learned: Vec::new() }];
+                        return anyhow::Ok(Outcome::Text(
+                            Example { line: row.line, keys, sequences, ..Example::default() },
+                            row.continues,
+                        ));
+                    }
+                    sample => format.example(sample, labelling)?,
+                };
+                let details = if labelling.keeps_details {
+                    serde_json::to_string(&Details { sample, cells })?
+                } else {
+                    String::new()
+                };
+                Ok(Outcome::Whole(Example { line: row.line, keys, details, ..example }, flag))
             };
-            (row, outcome)
+            (label(sample.unwrap_or(Sample::Text { text: String::new() })), row)
         };
-        for (row, outcome) in self.block.drain(label) {
+        for (outcome, row) in self.block.drain(label) {
+            let outcome = outcome.and_then(|outcome| match &outcome {
+                Outcome::Whole(example, _) => {
+                    self.targets.observe(labelling.task, &example.answer, &row).map(|()| outcome)
+                }
+                Outcome::Text(..) => Ok(outcome),
+            });
             match outcome {
                 Err(error) => self.refused.add_bad(BadRow::new(&row, None, error)),
-                Ok(Outcome::Chat(example, is_shortened)) => {
+                Ok(Outcome::Whole(example, is_shortened)) => {
                     self.shortened.0 += usize::from(is_shortened);
                     self.shortened.1.extend(
                         (is_shortened && self.shortened.0 <= LINES_SHOWN).then(|| format!("{}:{}", row.file, row.line)),
@@ -130,7 +135,7 @@ impl<'a> Labeller<'a> {
                         None => self.end_document()?,
                     }
                     self.document = Some(piece);
-                    self.cut_windows(self.max_length)?;
+                    self.cut_windows(self.labelling.max_length)?;
                 }
             }
         }
@@ -148,13 +153,14 @@ impl<'a> Labeller<'a> {
         let Some(mut document) = self.document.take() else { return Ok(()) };
         let (ids, mut start) = (&mut document.sequences[0].ids, 0);
         while ids.len() - start >= least {
-            let window = &ids[start..ids.len().min(start + self.max_length)];
+            let window = &ids[start..ids.len().min(start + self.labelling.max_length)];
             let sequence = Sequence { ids: window.into(), learned: (0..window.len()).map(|place| place > 0).collect() };
             self.give(Example {
                 line: document.line,
                 keys: document.keys,
+                prompt_tokens: window.len() / 2,
                 sequences: vec![sequence],
-                answer: String::new(),
+                ..Example::default()
             })?;
             start += window.len() - 1;
         }
@@ -164,7 +170,10 @@ impl<'a> Labeller<'a> {
     }
 
     fn give(&mut self, example: Example) -> Result<()> {
-        example.sequences.iter().try_for_each(|sequence| ensure_in_vocabulary(&sequence.ids, self.vocabulary))?;
+        example
+            .sequences
+            .iter()
+            .try_for_each(|sequence| ensure_in_vocabulary(&sequence.ids, self.labelling.vocabulary))?;
         (self.keep)(example)
     }
 }

@@ -17,9 +17,17 @@ pub struct Sequence {
     pub learned: Vec<bool>,
 }
 
+impl Sequence {
+    pub fn learned_count(&self) -> usize {
+        self.learned.iter().filter(|is_learned| **is_learned).count()
+    }
+}
+
 pub struct Labelled {
     /// The last one ends with the conversation's last answer.
     pub sequences: Vec<Sequence>,
+    /// The tokens before that answer.
+    pub prompt_tokens: usize,
     pub shortened: bool,
 }
 
@@ -32,7 +40,7 @@ impl ChatFormat {
     /// `messages` end with an answer. Past `max_length` they lose their oldest turns, then the answer's tail.
     pub fn label(&self, Conversation { messages, tools }: &Conversation, max_length: usize) -> Result<Labelled> {
         let (last, recent) = self.fitted(messages, tools, max_length)?;
-        let mut shortened = recent.is_some();
+        let (mut shortened, prompt_tokens) = (recent.is_some(), last.prompt.len());
         let messages = recent.as_deref().unwrap_or(messages);
         let earlier = (0..messages.len() - 1).filter(|&index| messages[index].is_learned());
         let mut sequences: Vec<Sequence> = Vec::new();
@@ -46,7 +54,62 @@ impl ChatFormat {
             learned.resize(prompt.len() + answer.len(), true);
             sequences.push(Sequence { ids: [prompt, answer].concat(), learned });
         }
-        Ok(Labelled { sequences, shortened })
+        Ok(Labelled { sequences, prompt_tokens, shortened })
+    }
+
+    /// The rejected side and then the chosen, each with only its last answer learned. Past `max_length` both lose the
+    /// same turns and the same part of their prompt, and the answers have at least half of the room.
+    pub fn label_pair(
+        &self,
+        prompt: &Conversation,
+        answers: [&[Message]; 2],
+        rejected_prompt: Option<&str>,
+        max_length: usize,
+    ) -> Result<Labelled> {
+        let both = |turns: &[Message]| {
+            let [chosen, mut rejected] = answers.map(|answer| [turns, answer].concat());
+            let last_prompt = rejected[..turns.len()].iter_mut().rfind(|message| message.role == Role::User);
+            last_prompt.zip(rejected_prompt).into_iter().for_each(|(message, text)| message.content = text.into());
+            anyhow::Ok([self.exchange(&rejected, &prompt.tools)?, self.exchange(&chosen, &prompt.tools)?])
+        };
+        let fit = |sides: &[Exchange; 2]| sides.iter().all(|side| side.len() <= max_length);
+        let mut sides = both(&prompt.messages)?;
+        let shortened = !fit(&sides);
+        if shortened {
+            sides = both(&recent_turns(&prompt.messages, |turns| Ok(fit(&both(turns)?)))?)?;
+            let room = sides[0].answer.len().max(sides[1].answer.len()).min(max_length / 2);
+            sides = sides.map(|side| side.cut_to(max_length - room, max_length));
+        }
+        let sequence = |Exchange { prompt, answer }: Exchange| Sequence {
+            learned: (0..prompt.len() + answer.len()).map(|place| place >= prompt.len()).collect(),
+            ids: [prompt, answer].concat(),
+        };
+        Ok(Labelled { prompt_tokens: sides[1].prompt.len(), sequences: sides.map(sequence).into(), shortened })
+    }
+
+    /// A classifier's input. Past `max_length` the longer text loses its tail; between markers, the whole its middle.
+    pub fn label_texts(&self, text: &str, pair: Option<&str>, max_length: usize) -> Result<Labelled> {
+        let (ids, whole) = if self.markers().is_some() {
+            let text = pair.map_or(text.into(), |pair| format!("{text}\n\n{pair}"));
+            let prompt = self.encode(&self.prompt(&[Message::new(Role::User, text)], &[])?)?;
+            let whole = prompt.len();
+            (Exchange { prompt, answer: Vec::new() }.cut_to(max_length, max_length).prompt, whole)
+        } else {
+            let (first, second) = (self.encode(text)?, pair.map_or(Ok(Vec::new()), |pair| self.encode(pair))?);
+            let divider = self.document_end.filter(|_| pair.is_some());
+            let frame = self.document_start.len() + divider.iter().len();
+            let room = max_length - frame;
+            let kept = first.len().min((room / 2).max(room.saturating_sub(second.len())));
+            let parts =
+                [&self.document_start, &first[..kept], divider.as_slice(), &second[..second.len().min(room - kept)]];
+            (parts.concat(), frame + first.len() + second.len())
+        };
+        ensure!(!ids.is_empty(), "its text has no tokens");
+        Ok(Labelled {
+            prompt_tokens: ids.len(),
+            shortened: ids.len() < whole,
+            sequences: vec![Sequence { learned: vec![false; ids.len()], ids }],
+        })
     }
 
     /// The prompt for `messages`, less its oldest turns if it has more than `max_length` tokens.
@@ -84,7 +147,12 @@ impl ChatFormat {
         let joined = self.encode(&(prompt_text + &completion))?;
         let answer =
             joined.strip_prefix(&prompt[..]).map_or_else(|| self.encode_within(&completion), |own| Ok(own.into()))?;
-        ensure!(answer.last() == self.stop_ids.first(), "the tokenizer does not keep {} whole", self.end_token());
+        ensure!(!answer.is_empty(), "its answer has no tokens");
+        ensure!(
+            !self.ends_answers() || answer.last() == self.stop_ids.first(),
+            "the tokenizer does not keep {} whole",
+            self.end_token()
+        );
         Ok(Exchange { prompt, answer })
     }
 }
@@ -94,11 +162,16 @@ impl Exchange {
         self.prompt.len() + self.answer.len()
     }
 
-    /// A prompt that leaves no room for the answer loses its middle, so that the template's markers stay.
-    fn cut(mut self, max_length: usize) -> Self {
-        if self.prompt.len() >= max_length {
-            let room = max_length - self.answer.len().min(max_length / 2);
-            self.prompt.drain(room / 2..self.prompt.len() - room.div_ceil(2));
+    /// The prompt stays whole unless it leaves no room for the answer.
+    fn cut(self, max_length: usize) -> Self {
+        let room = if self.prompt.len() >= max_length { self.answer.len().min(max_length / 2) } else { 0 };
+        self.cut_to(max_length - room, max_length)
+    }
+
+    /// A prompt loses its middle, so that the template's markers stay.
+    fn cut_to(mut self, most_prompt: usize, max_length: usize) -> Self {
+        if self.prompt.len() > most_prompt {
+            self.prompt.drain(most_prompt / 2..self.prompt.len() - most_prompt.div_ceil(2));
         }
         self.answer.truncate(max_length - self.prompt.len());
         self
@@ -186,6 +259,17 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), cases: 100, ..ProptestConfig::default() })]
+
+        /// Known fault 5.
+        #[test]
+        fn both_sides_of_a_pair_keep_the_same_prompt_and_some_answer(prompt in "[a-m]{1,60}", answers in ["[n-z]{1,3}", "[n-z]{1,100}"], max_length in 4..120usize) {
+            let (format, [chosen, rejected]) = (character_format(), answers.map(|text| [Message::new(Role::Assistant, text)]));
+            let Labelled { sequences, prompt_tokens, .. } = format.label_pair(&conversation(&["a", "b", &prompt]), [&chosen, &rejected], None, max_length).unwrap();
+            prop_assert_eq!(&sequences[0].ids[..prompt_tokens], &sequences[1].ids[..prompt_tokens]);
+            for Sequence { ids, learned } in sequences {
+                prop_assert!(ids.len() <= max_length && learned.iter().position(|is_learned| *is_learned) == Some(prompt_tokens));
+            }
+        }
 
         #[test]
         fn every_row_fits_and_learns_answers_only(turns in prop::collection::vec(["[a-m]{1,30}", "[n-z]{1,30}"], 1..6), max_length in 4..120usize) {

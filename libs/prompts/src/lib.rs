@@ -3,18 +3,22 @@
 
 mod dataset;
 mod encoder;
+mod examples;
 mod format;
 mod labeller;
 mod labels;
 mod measure;
 mod store;
+mod targets;
 mod template;
 mod text_stream;
 mod tokenizer;
 
 pub use dataset::{Dataset, Preparation, Rows};
+pub use examples::{Details, Example, Labelling};
 pub use format::{ChatFormat, FormatOptions, is_reasoned};
-pub use labeller::{Example, Labeller};
+pub use labeller::Labeller;
 pub use labels::{Labelled, Sequence, ensure_in_vocabulary};
 pub use measure::Measurer;
+pub use targets::{Targets, target_of};
 pub use text_stream::TextStream;

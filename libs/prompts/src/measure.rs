@@ -72,7 +72,7 @@ fn lengths(format: &ChatFormat, sample: &Sample) -> Result<[usize; 2]> {
     };
     match sample {
         Sample::Chat(conversation) => chat(conversation),
-        Sample::Preference { prompt, chosen, rejected } => {
+        Sample::Preference { prompt, chosen, rejected, .. } => {
             let whole = |answer: &[_]| {
                 chat(&Conversation { messages: [&prompt.messages, answer].concat(), tools: prompt.tools.clone() })
             };

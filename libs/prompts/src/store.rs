@@ -15,9 +15,9 @@ use luthier_tables::{Keys, Report};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Example, Sequence};
+use crate::{Example, Sequence, Targets};
 
-/// Each row is its sequences, each a count and then that many words, followed by its answer's text.
+/// Each row is its sequences, each a count and then that many words, followed by its answer and its details.
 const ROWS: &str = "rows";
 const INDEX: &str = "index";
 /// Written last, so that it marks the store as whole.
@@ -31,7 +31,9 @@ pub struct IndexEntry {
     start: u64,
     token_bytes: u32,
     answer_bytes: u32,
-    /// Of the tokens and their labels.
+    details_bytes: u32,
+    prompt_tokens: u32,
+    /// Of the tokens, their labels and the answer.
     pub hash: u64,
     line: u64,
     keys: [u64; 3],
@@ -51,6 +53,7 @@ pub struct Summary {
     pub longest_sequence: usize,
     bytes: u64,
     pub report: Report,
+    pub targets: Targets,
 }
 
 pub struct Store {
@@ -83,10 +86,11 @@ impl Store {
         let mut entry = IndexEntry::zeroed();
         self.index.read_exact_at(bytemuck::bytes_of_mut(&mut entry), (row * size_of::<IndexEntry>()) as u64)?;
         let (mut words, mut answer) =
-            (vec![0u32; entry.token_bytes as usize / 4], vec![0; entry.answer_bytes as usize]);
+            (vec![0u32; entry.token_bytes as usize / 4], vec![0; (entry.answer_bytes + entry.details_bytes) as usize]);
         self.rows.read_exact_at(bytemuck::cast_slice_mut(&mut words), entry.start)?;
         self.rows.read_exact_at(&mut answer, entry.start + u64::from(entry.token_bytes))?;
-        if xxh3_64(bytemuck::cast_slice(&words)) != entry.hash {
+        let details = answer.split_off(entry.answer_bytes as usize);
+        if xxh3_64(bytemuck::cast_slice(&words)) ^ xxh3_64(&answer) != entry.hash {
             let _ = std::fs::remove_file(self.folder.join(SUMMARY));
             anyhow::bail!("the tokens in {} are damaged; the next start makes them again", self.folder.display());
         }
@@ -95,7 +99,15 @@ impl Store {
             let (ids, learned) = words.iter().map(|word| (word & !LEARNED, word & LEARNED != 0)).unzip();
             sequences.push(Sequence { ids, learned });
         }
-        Ok(Example { line: entry.line as usize, keys: entry.keys(), sequences, answer: String::from_utf8(answer)? })
+        let (answer, details) = (String::from_utf8(answer)?, String::from_utf8(details)?);
+        Ok(Example {
+            line: entry.line as usize,
+            keys: entry.keys(),
+            sequences,
+            prompt_tokens: entry.prompt_tokens as usize,
+            answer,
+            details,
+        })
     }
 }
 
@@ -122,7 +134,7 @@ impl StoreWriter {
         Ok(Self { rows, index, summary: Summary::default(), words: Vec::new(), folder: folder.into() })
     }
 
-    pub fn push(&mut self, Example { line, keys, sequences, answer }: &Example) -> Result<()> {
+    pub fn push(&mut self, Example { line, keys, sequences, prompt_tokens, answer, details }: &Example) -> Result<()> {
         let summary = &mut self.summary;
         self.words.clear();
         for Sequence { ids, learned } in sequences {
@@ -137,25 +149,28 @@ impl StoreWriter {
             start: summary.bytes,
             token_bytes: tokens.len().try_into()?,
             answer_bytes: answer.len().try_into()?,
-            hash: xxh3_64(tokens),
+            details_bytes: details.len().try_into()?,
+            prompt_tokens: *prompt_tokens as u32,
+            hash: xxh3_64(tokens) ^ xxh3_64(answer.as_bytes()),
             line: *line as u64,
             keys: [keys.opening, keys.unit, keys.stratum],
         };
         summary.rows += 1;
-        summary.bytes += (tokens.len() + answer.len()) as u64;
-        let written = self.rows.write_all(tokens).and_then(|()| self.rows.write_all(answer.as_bytes()));
+        summary.bytes += (tokens.len() + answer.len() + details.len()) as u64;
+        let written =
+            [tokens, answer.as_bytes(), details.as_bytes()].into_iter().try_for_each(|part| self.rows.write_all(part));
         written
             .and_then(|()| self.index.write_all(bytemuck::bytes_of(&entry)))
             .with_context(|| unwritable(&self.folder))
     }
 
-    pub fn finish(self, report: Report) -> Result<Store> {
+    pub fn finish(self, report: Report, targets: Targets) -> Result<Store> {
         for (name, file) in [(ROWS, self.rows), (INDEX, self.index)] {
             let publish =
                 || file.into_inner().map_err(|error| error.into_error())?.persist(self.folder.join(name))?.sync_all();
             publish().with_context(|| unwritable(&self.folder))?;
         }
-        atomic::write_json(&self.folder.join(SUMMARY), &Summary { report, ..self.summary })?;
+        atomic::write_json(&self.folder.join(SUMMARY), &Summary { report, targets, ..self.summary })?;
         Store::open(&self.folder).with_context(|| unwritable(&self.folder))
     }
 }

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow};
 use jiff::{Timestamp, fmt::strtime, tz::TimeZone};
+use luthier_recipe::Markers;
 use luthier_tables::Message;
 use minijinja::{
     Environment, Error, ErrorKind, Value,
@@ -25,6 +26,25 @@ const PLAIN: &str = "{bos}{% for message in messages %}\
 
 pub fn plain(with_bos: bool) -> String {
     PLAIN.replace("{bos}", if with_bos { "{{ bos_token }}" } else { "" })
+}
+
+/// A template prints this variable between texts that are tokenised apart. Elsewhere it is undefined, and prints nothing.
+pub const BREAK_NAME: &str = "segment_break";
+/// Its value here, which is no text.
+pub const BREAK: &str = "\u{fdd0}\u{fdef}\u{fdd1}";
+
+pub fn of_markers(markers: &Markers) -> String {
+    let turn = |before: &str, ends: bool, after: &str| {
+        let end = if ends { " + eos_token" } else { "" };
+        format!("{{{{ {} + message['content']{end} + {} }}}}", literal(before), literal(after))
+    };
+    format!(
+        "{{% for message in messages %}}{{% if not loop.first %}}{{{{ {BREAK_NAME} }}}}{{% endif %}}\
+         {{% if message['role'] == 'system' %}}{}{{% elif message['role'] == 'assistant' %}}{}{{% else %}}{}{{% endif %}}{{% endfor %}}",
+        turn(&markers.system, markers.end_system, ""),
+        turn("", markers.end_answer, ""),
+        turn(&markers.prompt, markers.end_prompt, &markers.answer),
+    )
 }
 
 /// `source`, with `name` set to `value` unless the caller gives it.
@@ -67,6 +87,7 @@ impl Template {
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         let today = now.to_zoned(TimeZone::UTC);
         environment.add_function("strftime_now", move |format: &str| strtime::format(format, &today).map_err(invalid));
+        environment.add_global(BREAK_NAME, BREAK);
         for (name, token) in special_tokens {
             environment.add_global(name.clone(), Value::from(Serde(token)));
         }

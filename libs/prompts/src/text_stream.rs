@@ -5,6 +5,7 @@ use tokenizers::step_decode_stream;
 
 use crate::ChatFormat;
 
+#[derive(Clone)]
 pub struct TextStream<'a> {
     format: &'a ChatFormat,
     recent_ids: Vec<u32>,
@@ -34,10 +35,12 @@ impl<'a> TextStream<'a> {
     pub fn finish(&mut self) -> Result<String> {
         let recent = self.format.encoder.tokenizer.decode(&self.recent_ids, true).map_err(|error| anyhow!(error))?;
         let unsent = recent.strip_prefix(&self.recent_text).filter(|_| !self.filter.stopped).unwrap_or_default();
-        Ok(self.filter.push(unsent.trim_end_matches(char::REPLACEMENT_CHARACTER)) + &std::mem::take(&mut self.filter.held))
+        Ok(self.filter.push(unsent.trim_end_matches(char::REPLACEMENT_CHARACTER))
+            + &std::mem::take(&mut self.filter.held))
     }
 }
 
+#[derive(Clone)]
 struct StopFilter<'a> {
     stop_strings: &'a [String],
     held: String,

@@ -4,16 +4,31 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use luthier_arch::read_optional_json;
+use luthier_recipe::Markers;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokenizers::{AddedToken, PostProcessorWrapper, Tokenizer};
 
+use crate::FormatOptions;
+
 const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
+
+/// What a saved tokenizer cannot say for itself. It lies under this key of its settings.
+pub const OWN_KEY: &str = "luthier";
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Own {
+    /// Whether the tokenizer as published starts each text with its BOS.
+    pub starts_with_bos: bool,
+    pub markers: Option<Markers>,
+    /// The EOS as published, which a saved tokenizer replaces with the token that ends answers.
+    pub document_end: Option<String>,
+}
 
 pub struct TokenizerFiles {
     /// Adds no tokens of its own: the template writes them all, so that there is never a second BOS.
     pub tokenizer: Tokenizer,
-    /// Whether the tokenizer as published starts each text with its BOS.
-    pub added_bos: bool,
+    pub own: Own,
     /// `bos_token` and the like, to their text.
     pub special_tokens: Map<String, Value>,
     pub template: Option<String>,
@@ -22,14 +37,21 @@ pub struct TokenizerFiles {
 }
 
 impl TokenizerFiles {
-    pub fn read(folder: &Path, model_config: &Value) -> Result<Self> {
+    pub fn read(folder: &Path, model_config: &Value, options: &FormatOptions) -> Result<Self> {
         let path = folder.join("tokenizer.json");
         ensure!(
             path.exists(),
             "{} has no tokenizer.json; Transformers writes one with `tokenizer.save_pretrained`",
             folder.display()
         );
-        let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let mut bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        if let Some(markers) = options.markers {
+            let mut json: Value = luthier_arch::read_json(&path)?;
+            ["normalizer", "pre_tokenizer", "decoder"]
+                .into_iter()
+                .for_each(|part| set_prefix_space(&mut json[part], markers.prefix_space));
+            bytes = serde_json::to_vec(&json)?;
+        }
         let mut tokenizer =
             Tokenizer::from_bytes(&bytes).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
@@ -64,10 +86,44 @@ impl TokenizerFiles {
         }
 
         let start = tokenizer.encode("a", true).map_err(|error| anyhow!(error))?.get_tokens().first().cloned();
-        let added_bos = special_tokens.get("bos_token").is_some_and(|bos| bos.as_str() == start.as_deref());
+        let mut own: Own = serde_json::from_value(settings[OWN_KEY].clone()).unwrap_or_default();
+        own.starts_with_bos |= special_tokens.get("bos_token").is_some_and(|bos| bos.as_str() == start.as_deref());
+        own.document_end = own.document_end.or(special_tokens.get("eos_token").and_then(Value::as_str).map(Into::into));
+        own.markers = options.markers.cloned().or(own.markers);
         tokenizer.with_post_processor(None::<PostProcessorWrapper>);
-        let identity = format!("{} {} {special_tokens:?}", blake3::hash(&bytes), settings["added_tokens_decoder"]);
-        Ok(Self { tokenizer, identity, added_bos, special_tokens, template: template(folder, &settings)? })
+        let added = options
+            .added_tokens
+            .iter()
+            .filter(|text| !tokenizer.get_added_vocabulary().get_vocab().contains_key(*text));
+        let added: Vec<_> = added.map(|text| AddedToken::from(text, false).normalized(false)).collect();
+        tokenizer.add_tokens(added).map_err(|error| anyhow!(error))?;
+        let identity = format!(
+            "{} {} {special_tokens:?} {} {:?}",
+            blake3::hash(&bytes),
+            settings["added_tokens_decoder"],
+            serde_json::json!(own),
+            options.added_tokens
+        );
+        Ok(Self { tokenizer, identity, own, special_tokens, template: template(folder, &settings)? })
+    }
+}
+
+/// Changes whether a normaliser or pre-tokeniser puts a space before a text, and whether a decoder takes it off.
+fn set_prefix_space(step: &mut Value, is_wanted: bool) {
+    match step["type"].as_str().unwrap_or_default() {
+        "ByteLevel" => step["add_prefix_space"] = is_wanted.into(),
+        "Metaspace" if !is_wanted => {
+            step.as_object_mut().map(|keys| keys.remove("add_prefix_space"));
+            step["prepend_scheme"] = "never".into();
+        }
+        "Prepend" if !is_wanted => *step = serde_json::json!({"type": "Sequence", "normalizers": []}),
+        "Strip" if !is_wanted && step["content"] == " " => step["start"] = 0.into(),
+        "Sequence" => {
+            let steps =
+                step.as_object_mut().into_iter().flat_map(|keys| keys.values_mut()).filter_map(Value::as_array_mut);
+            steps.flatten().for_each(|step| set_prefix_space(step, is_wanted));
+        }
+        _ => {}
     }
 }
 

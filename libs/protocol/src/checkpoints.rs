@@ -29,6 +29,10 @@ pub struct Progress {
     pub seconds: f64,
     pub latest: Option<Evaluated>,
     pub best: Option<Evaluated>,
+    /// Evaluations since the best one.
+    pub disappointments: usize,
+    /// In fp16: the factor on the loss, as a power of two, and the step at which that last changed.
+    pub loss_scale: Option<(i32, usize)>,
     /// The length of `events.jsonl` at this step.
     pub events_bytes: u64,
 }
@@ -36,7 +40,8 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Evaluated {
     pub step: usize,
-    pub loss: f64,
+    /// By `evaluation.best_by`, where that could be had.
+    pub score: Option<f64>,
 }
 
 /// What must stay the same for a resumed run to be byte-identical.

@@ -25,7 +25,7 @@ pub fn engine_command() -> Result<Command> {
         command.env("LD_LIBRARY_PATH", env::join_paths(folders)?);
     }
     for (name, _) in env::vars_os().filter(|(name, _)| name != "LUTHIER_KERNELS") {
-        if ["HF_", "AWS_", "AZURE_", "KAGGLE_", "LUTHIER_"]
+        if ["HF_", "AWS_", "AZURE_", "KAGGLE_", "LUTHIER_", "MLFLOW_", "OPENAI_"]
             .iter()
             .any(|prefix| name.to_string_lossy().starts_with(prefix))
         {

@@ -29,13 +29,17 @@ pub enum Request {
     Stop,
     /// Answers a `Checkpoint` event under [`Supervision`].
     Proceed,
+    /// Answers a `Judge` event: for each prompt, the reply or why there is none.
+    Judged { replies: Vec<Result<String, String>> },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TrainRequest {
     pub recipe: Recipe,
-    /// The folder that holds `recipe.model`.
-    pub base: PathBuf,
+    /// What `recipe.model` stands for.
+    pub model: ModelFolders,
+    /// The base model's lasting name: an absolute path, or `ID@COMMIT`.
+    pub base_name: String,
     /// The files that `recipe.data` stands for.
     pub inputs: Inputs,
     /// Where their tokens are kept.
@@ -68,6 +72,13 @@ pub struct ModelFolders {
     pub adapter: Option<PathBuf>,
 }
 
+impl ModelFolders {
+    /// The folder whose tokenizer and template the model uses.
+    pub fn format(&self) -> &std::path::Path {
+        self.adapter.as_ref().filter(|folder| folder.join("tokenizer.json").exists()).unwrap_or(&self.base)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sampling {
@@ -78,11 +89,26 @@ pub struct Sampling {
     pub top_p: Option<f64>,
     pub stop: Vec<String>,
     pub seed: u64,
+    pub min_new_tokens: usize,
+    pub max_seconds: Option<f64>,
+    pub beams: usize,
+    pub repetition_penalty: f64,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { max_new_tokens: 512, temperature: 0.0, top_k: None, top_p: None, stop: Vec::new(), seed: 0 }
+        Self {
+            max_new_tokens: 512,
+            temperature: 0.0,
+            top_k: None,
+            top_p: None,
+            stop: Vec::new(),
+            seed: 0,
+            min_new_tokens: 0,
+            max_seconds: None,
+            beams: 1,
+            repetition_penalty: 1.0,
+        }
     }
 }
 
@@ -117,6 +143,14 @@ pub enum Event {
         gradient_norm: f64,
         tokens: u64,
         seconds: f64,
+        /// The objective's own measures of the step's rows.
+        #[serde(default, skip_serializing_if = "Scores::is_empty")]
+        scores: Scores,
+    },
+    /// Asks the caller, which alone has credentials and a network, to put these to the judge.
+    Judge {
+        model: String,
+        prompts: Vec<String>,
     },
     Evaluated {
         step: usize,
@@ -150,6 +184,26 @@ impl Event {
             event => Ok(event),
         }
     }
+
+    /// Its step and its points, under the names that charts and trackers use.
+    pub fn points(&self) -> (usize, Vec<(String, f64)>) {
+        match self {
+            Self::Step { step, loss, learning_rate, gradient_norm, tokens, seconds, scores, .. } => {
+                let speed = *tokens as f64 / seconds.max(1e-9);
+                let usual = [
+                    ("loss", *loss),
+                    ("learning_rate", *learning_rate),
+                    ("gradient_norm", *gradient_norm),
+                    ("tokens_per_second", speed),
+                ];
+                (*step, usual.into_iter().map(|(name, value)| (name.into(), value)).chain(scores.clone()).collect())
+            }
+            Self::Evaluated { step, scores } => {
+                (*step, scores.iter().map(|(name, score)| (format!("validation_{name}"), *score)).collect())
+            }
+            _ => (0, Vec::new()),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -159,6 +213,9 @@ pub struct Answer {
     pub prompt_tokens: usize,
     pub tokens: usize,
     pub seconds: f64,
+    /// A classifier's probability for each label, or a regression's numbers.
+    #[serde(default, skip_serializing_if = "Scores::is_empty")]
+    pub outputs: Scores,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -166,7 +223,7 @@ pub struct Answer {
 pub enum Finish {
     /// An end token or a stop string.
     Stop,
-    /// `max_new_tokens`, or the model's context.
+    /// `max_new_tokens`, `max_seconds`, or the model's context.
     Length,
     Cancelled,
 }

@@ -33,11 +33,13 @@ pub struct Manifest {
     pub data_hash: String,
     /// BLAKE3 of a base model in a folder. One from the Hub is pinned by its commit.
     pub base_hash: Option<String>,
+    /// Of the adapter that the run began from.
+    pub start_hash: Option<String>,
 }
 
 impl Manifest {
-    pub fn new(created: i64, data_hash: String, base_hash: Option<String>) -> Self {
-        Self { format: FORMAT, created, data_hash, base_hash }
+    pub fn new(created: i64, data_hash: String, base_hash: Option<String>, start_hash: Option<String>) -> Self {
+        Self { format: FORMAT, created, data_hash, base_hash, start_hash }
     }
 }
 
@@ -68,12 +70,21 @@ pub struct Summary {
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Prediction {
-    /// The conversation before its last answer, as the model sees it.
+    /// The text, or the conversation before its last answer, as the model sees it.
     pub input: String,
     pub target: String,
     pub prediction: Option<String>,
+    /// A classifier's probability for each label, or a regression's numbers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outputs: Option<Vec<f64>>,
+    /// The judge's reasons for its score.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<String>,
+    /// Why the judge gave no score.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub judge_error: Option<String>,
     #[serde(flatten)]
     #[schema(value_type = BTreeMap<String, f64>)]
     pub scores: Scores,
@@ -88,8 +99,15 @@ impl RunFolder {
     pub const EVENTS: &str = "events.jsonl";
     pub const PREDICTIONS: &str = "predictions.jsonl";
     pub const SUMMARY: &str = "summary.json";
-    /// Where present, the trained weights start from these: another run's [`crate::Checkpoint::WEIGHTS`].
-    pub const INITIAL_WEIGHTS: &str = "initial.safetensors";
+    pub const CONFUSION: &str = "confusion.json";
+    /// The starting model's log-probabilities, for a preference loss.
+    pub const REFERENCE: &str = "reference.bin";
+    pub const TENSORBOARD: &str = "tensorboard";
+    /// Where the model is an earlier experiment: its whole model, and its adapter.
+    pub const BASE: &str = "base";
+    pub const START: &str = "start";
+    /// What an adapter in the run calls [`Self::BASE`].
+    pub const BASE_FROM_MODEL: &str = "../base";
 
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
@@ -105,6 +123,16 @@ impl RunFolder {
 
     pub fn model(&self) -> PathBuf {
         self.0.join("model")
+    }
+
+    /// The model of the earlier experiment that the run begins from.
+    pub fn inherited_model(&self) -> Result<PathBuf> {
+        let found = [Self::START, Self::BASE].map(|name| self.0.join(name)).into_iter().find(|folder| folder.is_dir());
+        Ok(found
+            .context(
+                "the model is an experiment on a server; use `luthier submit`, or download it and name its folder",
+            )?
+            .canonicalize()?)
     }
 
     pub fn events(&self) -> PathBuf {
@@ -162,7 +190,7 @@ impl RunFolder {
                 Ok(()) | Err(fs::TryLockError::Error(_)) => {
                     let mut paths = fs::read_dir(&self.0)?.flatten().map(|entry| entry.path());
                     let is_expected =
-                        |path: &Path| ["lost+found", Self::INITIAL_WEIGHTS].iter().any(|name| path.ends_with(name));
+                        |path: &Path| ["lost+found", Self::BASE, Self::START].iter().any(|name| path.ends_with(name));
                     let is_empty = paths.all(|path| atomic::is_partial(&path) || is_expected(&path));
                     ensure!(
                         is_empty || self.is_run(),

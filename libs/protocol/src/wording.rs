@@ -12,6 +12,12 @@ impl Event {
         };
         let threads =
             if environment.device == "cpu" { format!(" (threads: {})", environment.threads) } else { String::new() };
+        if *steps == 0 {
+            return Some(format!(
+                "scoring {validation_rows} rows on {}{threads} in {}",
+                environment.device, environment.precision
+            ));
+        }
         Some(format!(
             "training {} of {} parameters on {}{threads} in {}: {train_rows} rows, {validation_rows} for validation, {steps} steps",
             with_commas(*trained_parameters),

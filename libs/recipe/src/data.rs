@@ -23,6 +23,17 @@ pub struct Data {
     #[serde(default)]
     #[schemars(range(min = 1))]
     pub validation_limit: Option<usize>,
+    /// Use a seeded share of the training rows, in whole conversation trees, and at least 10 rows.
+    #[serde(default)]
+    #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
+    pub sample: Option<f64>,
+    /// The same for the validation rows.
+    #[serde(default)]
+    #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
+    pub validation_sample: Option<f64>,
+    /// Train on the validation rows as well, so that their scores no longer show overfitting.
+    #[serde(default)]
+    pub train_on_validation: bool,
     /// The most tokens in a row. When absent, 2048 or the model's context, whichever is less.
     #[serde(default)]
     #[schemars(range(min = 4))]
@@ -30,6 +41,74 @@ pub struct Data {
     /// The system prompt of conversations that have none: in training, in chat and in exports.
     #[serde(default)]
     pub system_prompt: Option<String>,
+    /// Which tokens of a conversation are learned.
+    #[serde(default)]
+    pub learn: Learn,
+    /// Write turns with these markers, in place of the model's chat template.
+    #[serde(default)]
+    pub markers: Option<Markers>,
+    /// Texts that each become one token. The embedding grows to hold them.
+    #[serde(default)]
+    #[schemars(length(max = 100_000), inner(length(min = 1)))]
+    pub added_tokens: Vec<String>,
+    /// Replace the names that public data gives its assistant.
+    #[serde(default)]
+    pub rename: Option<Rename>,
+    /// A classifier's labels, or the names of a regression's outputs, in order. When absent, from the model or the data.
+    #[serde(default)]
+    #[schemars(length(min = 1))]
+    pub labels: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Learn {
+    #[default]
+    Answers,
+    LastAnswer,
+    All,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Markers {
+    /// Before a system prompt.
+    pub system: String,
+    /// Before each prompt.
+    pub prompt: String,
+    /// Before each answer.
+    pub answer: String,
+    /// Whether the end token follows a system prompt.
+    pub end_system: bool,
+    /// Whether it follows each prompt.
+    pub end_prompt: bool,
+    /// Whether it follows each answer.
+    pub end_answer: bool,
+    /// Whether the tokenizer starts each turn as it would a word after a space.
+    pub prefix_space: bool,
+}
+
+impl Default for Markers {
+    fn default() -> Self {
+        let [system, prompt, answer] = ["<|system|>", "<|prompt|>", "<|answer|>"].map(Into::into);
+        Self { system, prompt, answer, end_system: true, end_prompt: true, end_answer: true, prefix_space: false }
+    }
+}
+
+impl Markers {
+    /// Those that are more than spaces, trimmed.
+    pub fn words(&self) -> Vec<String> {
+        let trimmed = [&self.system, &self.prompt, &self.answer].map(|marker| marker.trim().to_owned());
+        trimmed.into_iter().filter(|marker| !marker.is_empty()).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Rename {
+    /// In place of Open Assistant, Assistant and ChatGPT.
+    pub assistant: String,
+    /// In place of LAION and OpenAI.
+    pub maker: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -84,6 +163,10 @@ pub struct Place {
 #[serde(default)]
 pub struct Reading {
     pub columns: Columns,
+    /// What joins the texts of a role that has several columns. When absent, a blank line.
+    pub column_separator: Option<String>,
+    /// In conversation trees: learn `each_answer` once, or all answers on the path to `each_row`, or to the `leaves`.
+    pub trees: Option<Trees>,
     /// How to read a text file: `text` is one document, and `lines` a row for each line. When absent, by its name and content.
     pub format: Option<Format>,
     /// The files' text encoding, such as `windows-1252`. Detected when absent.
@@ -115,6 +198,14 @@ pub enum Format {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+pub enum Trees {
+    EachAnswer,
+    EachRow,
+    Leaves,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum BadRows {
     Fail,
     Skip,
@@ -123,38 +214,40 @@ pub enum BadRows {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Columns {
-    /// The user's message: a column's name or 1-based position. Every column is guessed when absent.
-    pub prompt: Option<Column>,
+    /// The user's message: a column's name or 1-based position, or several to join. Every column is guessed when absent.
+    pub prompt: Option<OneOrMore>,
     /// Text added to the prompt on a new line, such as Alpaca's `input`. Not guessed if `prompt` is given.
     pub input: Option<Column>,
     /// The answer to learn.
     pub answer: Option<Column>,
-    /// The row's system prompt.
-    pub system: Option<Column>,
+    /// The row's system prompt, or `false` to use none.
+    pub system: Option<Optional>,
     /// A whole conversation, in place of a prompt and an answer.
     pub messages: Option<Column>,
     /// The definitions of the tools that a conversation may call.
     pub tools: Option<Column>,
     /// What another row's `parent_id` calls this one.
     pub id: Option<Column>,
-    /// The row whose conversation this one continues.
-    pub parent_id: Option<Column>,
+    /// The row whose conversation this one continues, or `false` to take each row alone.
+    pub parent_id: Option<Optional>,
     /// The better answer of a preference pair.
     pub chosen: Option<Column>,
     /// The worse one.
     pub rejected: Option<Column>,
+    /// The worse answer's own prompt, where it differs.
+    pub rejected_prompt: Option<Column>,
     /// The text to translate.
     pub source: Option<Column>,
     /// Its translation.
     pub target: Option<Column>,
-    /// Text on its own, or with a label or a score.
-    pub text: Option<Column>,
+    /// Text on its own, or with a label or a score; or several columns to join.
+    pub text: Option<OneOrMore>,
     /// A second text that the label or score is about.
     pub text_pair: Option<Column>,
-    /// A label, or a list of them.
-    pub label: Option<Column>,
-    /// A number, or a list of them.
-    pub score: Option<Column>,
+    /// A label, or a list of them; or several columns of 0 and 1, each named for a label.
+    pub label: Option<OneOrMore>,
+    /// A number, or a list of them; or several columns of numbers.
+    pub score: Option<OneOrMore>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -162,6 +255,30 @@ pub struct Columns {
 pub enum Column {
     Position(#[schemars(range(min = 1))] usize),
     Name(String),
+}
+
+/// A role that is guessed unless it is `false`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Optional {
+    Guessed(bool),
+    Column(Column),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum OneOrMore {
+    More(#[schemars(length(min = 1))] Vec<Column>),
+    One(Column),
+}
+
+impl OneOrMore {
+    pub fn all(&self) -> &[Column] {
+        match self {
+            Self::More(columns) => columns,
+            Self::One(column) => std::slice::from_ref(column),
+        }
+    }
 }
 
 impl Data {
@@ -245,6 +362,8 @@ impl Reading {
         let (own, defaults) = (self.clone(), defaults.clone());
         Self {
             columns: if own.columns == Columns::default() { defaults.columns } else { own.columns },
+            column_separator: own.column_separator.or(defaults.column_separator),
+            trees: own.trees.or(defaults.trees),
             format: own.format.or(defaults.format),
             encoding: own.encoding.or(defaults.encoding),
             delimiter: own.delimiter.or(defaults.delimiter),
@@ -259,15 +378,29 @@ impl Reading {
 }
 
 impl Columns {
-    /// The roles that have a column.
+    /// Each column that has a role.
     pub fn given(&self) -> Vec<(String, Column)> {
-        let roles: std::collections::BTreeMap<_, Option<_>> =
-            serde_json::from_value(serde_json::json!(self)).unwrap_or_default();
-        roles.into_iter().filter_map(|(role, column)| Some((role, column?))).collect()
+        let mut given = Vec::new();
+        for (role, value) in serde_json::json!(self).as_object().into_iter().flatten() {
+            let columns = OneOrMore::deserialize(value).into_iter().flat_map(|columns| columns.all().to_vec());
+            given.extend(columns.map(|column| (role.clone(), column)));
+        }
+        given.sort_by(|a, b| a.0.cmp(&b.0));
+        given
+    }
+
+    /// The roles that must not be guessed.
+    pub fn declined(&self) -> Vec<&'static str> {
+        let roles = [("system", &self.system), ("parent_id", &self.parent_id)];
+        roles
+            .into_iter()
+            .filter(|(_, choice)| **choice == Some(Optional::Guessed(false)))
+            .map(|(role, _)| role)
+            .collect()
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let has_pair = [&self.prompt, &self.input, &self.answer].iter().any(|column| column.is_some());
+        let has_pair = self.prompt.is_some() || self.input.is_some() || self.answer.is_some();
         ensure!(
             self.messages.is_none() || !has_pair,
             "data.columns: give `messages`, or `prompt` and `answer`, not both"
@@ -277,7 +410,11 @@ impl Columns {
 }
 
 pub fn is_dataset_id(name: &str) -> bool {
-    name.strip_prefix("ds_").is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_hexdigit()))
+    is_id("ds_", name)
+}
+
+pub(crate) fn is_id(prefix: &str, name: &str) -> bool {
+    name.strip_prefix(prefix).is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_hexdigit()))
 }
 
 pub(crate) fn is_path(name: &str) -> bool {

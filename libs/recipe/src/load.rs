@@ -2,12 +2,12 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Keep, Recipe, Schedule, data::is_path, schema};
+use crate::{Recipe, checks, data::is_path, schema};
 
 const MAX_RECIPE_BYTES: u64 = 1 << 20;
 
@@ -19,24 +19,33 @@ pub fn load(path: &Path, overrides: &[String]) -> Result<Recipe> {
 /// The checked recipe as it was written, without its defaults.
 pub fn load_document(path: &Path, overrides: &[String]) -> Result<Value> {
     let read = || {
-        let file = File::open(path)?;
-        ensure!(file.metadata()?.len() <= MAX_RECIPE_BYTES, "a recipe is a YAML or JSON file of at most 1 MiB");
-        let mut recipe = parse_yaml(file)?;
+        let mut recipe = read_yaml(path)?;
         anchor_paths(&mut recipe, std::path::absolute(path)?.parent().unwrap_or(path));
-        for assignment in overrides {
-            set(&mut recipe, assignment).with_context(|| format!("--set {assignment}"))?;
-        }
-        anchor_paths(&mut recipe, &std::env::current_dir()?);
-        from_value(recipe.clone()).map(|_| recipe)
+        with_overrides(recipe, overrides)
     };
     read().with_context(|| format!("recipe {}", path.display()))
 }
 
-pub fn to_yaml(recipe: &Recipe) -> Result<String> {
+/// Applies a command line's `--set`, and checks the result.
+pub fn with_overrides(mut recipe: Value, overrides: &[String]) -> Result<Value> {
+    for assignment in overrides {
+        set(&mut recipe, assignment).with_context(|| format!("--set {assignment}"))?;
+    }
+    anchor_paths(&mut recipe, &std::env::current_dir()?);
+    from_value(recipe.clone()).map(|_| recipe)
+}
+
+pub fn read_yaml(path: &Path) -> Result<Value> {
+    let file = File::open(path)?;
+    ensure!(file.metadata()?.len() <= MAX_RECIPE_BYTES, "expected a YAML or JSON file of at most 1 MiB");
+    parse_yaml(file)
+}
+
+pub fn to_yaml(recipe: &impl serde::Serialize) -> Result<String> {
     Ok(serde_saphyr::to_string(recipe)?)
 }
 
-fn parse_yaml(text: impl Read) -> Result<Value> {
+pub fn parse_yaml(text: impl Read) -> Result<Value> {
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     Ok(serde_saphyr::from_reader_with_options(text, options)?)
 }
@@ -50,13 +59,9 @@ pub fn set(recipe: &mut Value, assignment: &str) -> Result<()> {
         Value::String(parsed) if text.trim().starts_with(&parsed) && !parsed.is_empty() => text.trim().into(),
         value => value,
     };
-    let rival = match path {
-        "training.steps" => "epochs",
-        "training.epochs" => "steps",
-        _ => "",
-    };
-    if let Some(Value::Object(training)) = recipe.get_mut("training") {
-        training.remove(rival);
+    for rival in checks::RIVALS.iter().filter(|pair| pair.contains(&path)).flatten().filter(|key| **key != path) {
+        let (section, key) = rival.split_once('.').unwrap_or_default();
+        recipe.get_mut(section).and_then(Value::as_object_mut).map(|section| section.shift_remove(key));
     }
     let slot = path.split('.').fold(recipe, |section, key| {
         if !section.is_object() {
@@ -120,25 +125,10 @@ pub fn part_from_value<T: JsonSchema + DeserializeOwned>(value: Value, key: &str
 /// Checks a recipe that is already parsed. Each problem is a line, which starts with its key where it has one.
 pub fn from_value(value: Value) -> Result<Recipe> {
     let mut recipe: Recipe = part_from_value(value, "")?;
-    let peak_rate = recipe.resolve_learning_rate();
-    let Recipe { training, data, evaluation, .. } = &recipe;
-    ensure!(training.epochs.is_none() || training.steps.is_none(), "training: give `epochs` or `steps`, not both");
-    ensure!(training.min_learning_rate <= peak_rate, "training.min_learning_rate is above the learning rate");
-    if training.schedule == Schedule::Constant && training.min_learning_rate > 0.0 {
-        bail!("training.min_learning_rate needs the cosine or linear schedule");
-    }
-    data.check()?;
-    let needs_validation = [
-        ("training.keep: best", training.keep == Keep::Best),
-        ("data.validation_limit", data.validation_limit.is_some()),
-        ("evaluation.every", evaluation.every.is_some()),
-        ("evaluation.batches", evaluation.batches.is_some()),
-        ("evaluation.before_training", evaluation.before_training),
-    ];
-    match needs_validation.iter().find(|(_, given)| *given) {
-        Some((key, _)) if data.validation.get().is_none() => bail!("`{key}` needs rows, but data.validation is `none`"),
-        _ => Ok(recipe),
-    }
+    recipe.data.check()?;
+    checks::check(&recipe)?;
+    recipe.resolve();
+    Ok(recipe)
 }
 
 #[cfg(test)]
@@ -180,6 +170,15 @@ pub(crate) mod tests {
             ("parallel.data=2", "parallel.data: expected `1`"),
             ("resources.device=tpu", "resources.device: expected `auto`"),
             ("training={epochs: 1, steps: 2}", "not both"),
+            ("training.loss=dpo", "`task: chat` takes `token_mean`, `row_mean`"),
+            ("evaluation.metrics=[auc]", "`task: chat` has `loss`, `perplexity`"),
+            ("evaluation.metrics=[judge]", "evaluation.judge.model"),
+            ("preference.beta=1", "preference.beta needs `task: preference`"),
+            ("training.freeze=[embed]", "`lora: none`"),
+            ("training.momentum=0.5", "`sgd` or `rmsprop`"),
+            ("training.cycles=2", "cosine_with_restarts"),
+            ("training.learning_rates.head=0", "above 0"),
+            ("pretrained=false", "`lora: none`"),
             ("training.min_learning_rate=1", "above the learning rate"),
         ] {
             let message = format!("{:#}", recipe_with(&[assignment]).unwrap_err());

@@ -71,7 +71,7 @@ fn nearest(section: &str, key: &str, known_keys: &KnownKeys) -> String {
         spelling.max(if is_form_of_name { 0.9 } else { 0.0 }) + if parent == section { 0.1 } else { 0.0 }
     };
     let keys = known_keys().into_iter().map(|(key, _)| key);
-    keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+    keys.rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 
 /// Every key below `schema`, sections included, by its dotted path.
@@ -154,7 +154,7 @@ fn describe(schema: &Value) -> String {
             let bounds =
                 BOUNDS.iter().filter_map(|(keyword, words, _)| Some(format!("{words} {}", form.get(keyword)?)));
             let noun = if kind == "integer" { "a whole number" } else { "a number" };
-            vec![format!("{noun} ({})", bounds.collect::<Vec<_>>().join(", "))]
+            vec![format!("{noun} ({})", bounds.collect::<Vec<_>>().join(", ")).replace(" ()", "")]
         }
     });
     let mut phrases: Vec<String> = phrases.collect();

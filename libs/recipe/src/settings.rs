@@ -1,30 +1,42 @@
-//! Every setting, with its default and range. The doc comments are the user's reference.
+//! The recipe's top level, and where it runs. The doc comments are the user's reference.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Data;
+use crate::{Augmentation, Data, Evaluation, Lora, Preference, Quantization, Training};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Recipe {
     /// A label for the run.
     #[serde(default)]
     pub name: Option<String>,
-    /// What the model learns: to answer, or to continue plain text.
+    /// What the model learns: to answer, to continue text, to prefer one answer, to give labels, or to give numbers.
     pub task: Task,
-    /// A Hub id, with `@REVISION` if you wish, or a Transformers folder.
+    /// A Hub id, with `@REVISION` if you wish; a Transformers folder; a PEFT adapter; or an earlier run or experiment.
     #[schemars(length(min = 1))]
     pub model: String,
+    /// `false` takes the model's shape and tokenizer, and starts from random weights.
+    #[serde(default = "yes")]
+    pub pretrained: bool,
     pub data: Data,
     /// `none` trains every weight.
     #[serde(default = "default_lora")]
     pub lora: OrNone<Lora>,
+    /// How the frozen weights under LoRA are held. When absent, as the starting adapter had them, or else `none`.
+    #[serde(default)]
+    pub quantization: Option<OrNone<Quantization>>,
     #[serde(default)]
     pub training: Training,
     #[serde(default)]
+    pub preference: Preference,
+    #[serde(default)]
+    pub augmentation: Augmentation,
+    #[serde(default)]
     pub evaluation: Evaluation,
+    #[serde(default)]
+    pub tracking: Tracking,
     #[serde(default)]
     pub resources: Resources,
     #[serde(default)]
@@ -36,177 +48,26 @@ pub struct Recipe {
 pub enum Task {
     Chat,
     Text,
+    Preference,
+    Classification,
+    Regression,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+impl Task {
+    /// Whether the model gives labels or numbers, and not text.
+    pub fn has_head(self) -> bool {
+        matches!(self, Self::Classification | Self::Regression)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Lora {
-    /// The adapter's inner width.
-    #[schemars(range(min = 1, max = 4096))]
-    pub rank: usize,
-    /// The adapter's output is scaled by `alpha / rank`. When absent, twice the rank.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub alpha: Option<f64>,
-    /// Dropout on the adapter's input.
-    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
-    pub dropout: f64,
-    /// The layers to adapt, such as `[q_proj, v_proj]`. When absent, every linear layer of the blocks.
+pub struct Tracking {
+    /// Write the metrics to `tensorboard/` in the run folder.
+    pub tensorboard: bool,
+    /// Send the metrics to the MLflow experiment of this name, at `MLFLOW_TRACKING_URI`.
     #[schemars(length(min = 1))]
-    pub targets: Option<Vec<String>>,
-}
-
-impl Default for Lora {
-    fn default() -> Self {
-        Self { rank: 16, alpha: None, dropout: 0.0, targets: None }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Training {
-    /// Times through the data. 3 when neither this nor `steps` is given.
-    #[schemars(range(min = 1, max = 1_000_000))]
-    pub epochs: Option<usize>,
-    /// Optimiser steps, in place of `epochs`.
-    #[schemars(range(min = 1))]
-    pub steps: Option<usize>,
-    /// Rows in one optimiser step.
-    #[schemars(range(min = 1, max = 1_000_000))]
-    pub batch_size: usize,
-    /// The most rows in one pass through the model. It changes speed and memory, never the maths.
-    pub micro_batch_size: AutoCount,
-    /// The peak rate. When absent, 2e-4 with LoRA and 2e-5 without.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub learning_rate: Option<f64>,
-    /// The rate at which the cosine and linear schedules end.
-    #[schemars(range(min = 0))]
-    pub min_learning_rate: f64,
-    /// How the rate falls after the warm-up.
-    pub schedule: Schedule,
-    /// Steps in which the rate rises from zero. When absent, 3% of all steps, rounded down.
-    pub warmup_steps: Option<usize>,
-    /// AdamW's two decay rates.
-    #[schemars(inner(range(min = 0, max = 0.999_999)))]
-    pub betas: [f64; 2],
-    /// AdamW's epsilon.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub epsilon: f64,
-    /// AdamW's weight decay. Biases and norms have none.
-    #[schemars(range(min = 0))]
-    pub weight_decay: f64,
-    /// The largest norm of a step's gradient; 0 for no clipping.
-    #[schemars(range(min = 0))]
-    pub gradient_clip: f64,
-    /// Whether each epoch takes the rows in a new order.
-    pub shuffle: bool,
-    /// Fixes the validation split, the data order, the adapter's first values and dropout.
-    pub seed: u64,
-    /// `auto` is bf16 where the hardware has it. Trained weights and optimiser state are always fp32.
-    pub precision: Precision,
-    /// Keep only each block's input for the backward pass: far less memory, for about half as much time again.
-    pub recompute: bool,
-    /// Also save a checkpoint every N steps.
-    #[schemars(range(min = 1))]
-    pub checkpoint_every: Option<usize>,
-    /// The most minutes between checkpoints.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    pub checkpoint_minutes: f64,
-    /// How many of the newest checkpoints stay. The best one stays as well.
-    #[schemars(range(min = 1, max = 1_000_000))]
-    pub keep_checkpoints: usize,
-    /// The weights that become `model/` and are scored; `best` has the lowest validation loss.
-    pub keep: Keep,
-}
-
-impl Default for Training {
-    fn default() -> Self {
-        Self {
-            epochs: None,
-            steps: None,
-            batch_size: 8,
-            micro_batch_size: AutoCount::Auto(AutoWord::Auto),
-            learning_rate: None,
-            min_learning_rate: 0.0,
-            schedule: Schedule::Cosine,
-            warmup_steps: None,
-            betas: [0.9, 0.999],
-            epsilon: 1e-8,
-            weight_decay: 0.0,
-            gradient_clip: 1.0,
-            shuffle: true,
-            seed: 0,
-            precision: Precision::Auto,
-            recompute: false,
-            checkpoint_every: None,
-            checkpoint_minutes: 10.0,
-            keep_checkpoints: 2,
-            keep: Keep::Last,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Schedule {
-    Cosine,
-    Linear,
-    Constant,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Precision {
-    #[default]
-    Auto,
-    Fp32,
-    Bf16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Keep {
-    Last,
-    Best,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Evaluation {
-    /// Steps between evaluations. When absent, one epoch. The last step is always evaluated.
-    #[schemars(range(min = 1))]
-    pub every: Option<usize>,
-    /// What is reported. The loss always is.
-    pub metrics: Vec<Metric>,
-    /// Also evaluate the untrained model.
-    pub before_training: bool,
-    /// The most batches in an evaluation on the way. The final one is always complete.
-    #[schemars(range(min = 1))]
-    pub batches: Option<usize>,
-    /// How many validation rows get a generated answer in `predictions.jsonl`.
-    pub predictions: usize,
-    /// The most tokens in such an answer.
-    #[schemars(range(min = 1))]
-    pub max_new_tokens: usize,
-}
-
-impl Default for Evaluation {
-    fn default() -> Self {
-        Self {
-            every: None,
-            metrics: vec![Metric::Loss, Metric::Perplexity],
-            before_training: false,
-            batches: None,
-            predictions: 32,
-            max_new_tokens: 128,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Metric {
-    Loss,
-    Perplexity,
+    pub mlflow: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -336,40 +197,36 @@ fn default_lora() -> OrNone<Lora> {
     OrNone::Some(Lora::default())
 }
 
-// The defaults that depend on other settings, the model or the data. Each is stored when first asked for, so that the
-// recipe saved with a run has them filled in.
-
-impl Lora {
-    pub fn resolve_alpha(&mut self) -> f64 {
-        *self.alpha.get_or_insert(2.0 * self.rank as f64)
-    }
+fn yes() -> bool {
+    true
 }
 
-impl Training {
-    /// The most rows in a pass.
-    pub fn pass_rows(&self) -> usize {
-        self.micro_batch_size.get().unwrap_or(usize::MAX).min(self.batch_size)
-    }
-
-    pub fn resolve_steps(&mut self, steps_per_epoch: usize) -> usize {
-        self.steps.unwrap_or_else(|| *self.epochs.get_or_insert(3) * steps_per_epoch)
-    }
-
-    pub fn resolve_warmup_steps(&mut self, steps: usize) -> usize {
-        *self.warmup_steps.get_or_insert(steps.saturating_mul(3) / 100)
-    }
+/// Shows a setting's value as a recipe has it.
+macro_rules! displayed_as_written {
+    ($($word:ty),*) => {$(
+        impl std::fmt::Display for $word {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+                self.serialize(formatter)
+            }
+        }
+    )*};
 }
+displayed_as_written!(Task, crate::Precision, crate::Loss, crate::Metric, crate::Optimizer, Quantization);
 
 impl Recipe {
-    pub fn resolve_learning_rate(&mut self) -> f64 {
-        *self.training.learning_rate.get_or_insert(if self.lora.get().is_some() { 2e-4 } else { 2e-5 })
+    /// Whether it scores the model and trains nothing.
+    pub fn only_evaluates(&self) -> bool {
+        self.training.epochs == Some(0)
+    }
+
+    /// The experiment whose trained model it starts from.
+    pub fn earlier_experiment(&self) -> Option<&str> {
+        is_experiment_id(&self.model).then_some(&self.model)
     }
 }
 
-impl fmt::Display for Precision {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(formatter)
-    }
+pub fn is_experiment_id(name: &str) -> bool {
+    crate::data::is_id("exp_", name)
 }
 
 /// Splits a Hub reference, `ID@REVISION`. A folder's absolute path has no revision.

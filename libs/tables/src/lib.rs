@@ -22,7 +22,7 @@ pub use insight::{
 pub use read::{entries, extension};
 pub use report::{BadRow, Report};
 pub use shapes::{Conversation, Message, Record, Role, Sample, Shape, assemble, read_records};
-pub use split::{Keys, describe_overlap, hold_out, mix};
+pub use split::{Keys, describe_overlap, hold_out, mix, sample};
 pub use write::CsvWriter;
 
 pub type Cells = Map<String, Value>;

@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// How many times longer than its sources together an epoch may be.
 const LONGEST_MIX: f64 = 100.0;
+const LEAST_SAMPLE: usize = 10;
 
 /// Hashes of a row's content, by which it is kept with others.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -48,6 +49,14 @@ pub fn hold_out(rows: &[Keys], share: f64, seed: u64, is_text: bool) -> Result<V
         _ => bail!(
             "all rows are duplicates, or one conversation tree, so none can be held out; set `data.validation: none`"
         ),
+    }
+}
+
+/// Whether each row is in a sample of at least [`LEAST_SAMPLE`] rows, which keeps rows together as a split does.
+pub fn sample(rows: &[Keys], share: f64, seed: u64) -> Result<Vec<bool>> {
+    match ((rows.len() as f64 * share) as usize).max(LEAST_SAMPLE) {
+        wanted if wanted < rows.len() => hold_out(rows, wanted as f64 / rows.len() as f64, !seed, true),
+        _ => Ok(vec![true; rows.len()]),
     }
 }
 

@@ -47,7 +47,7 @@ pub fn free_gpu_bytes(index: usize) -> Result<u64> {
     Ok(free as u64)
 }
 
-/// Whether bf16 is the faster arithmetic there.
+/// Whether it has bf16 arithmetic.
 pub fn has_bf16(device: Device) -> bool {
     let Device::Cuda(index) = device else { return cpu::has_kernels(Kind::BFloat16) };
     let mut major = 0;

@@ -16,7 +16,7 @@ pub struct AdamW {
 }
 
 impl AdamW {
-    /// Updates each `[parameter, first moment, second moment]` from the parameter's gradient, then drops that.
+    /// Updates each `[parameter, first moment, second moment]` from the parameter's gradient.
     pub fn apply(&self, states: &[[&Tensor; 3]]) {
         let Some([first, ..]) = states.first() else { return };
         let _guard = tch::no_grad_guard();
@@ -39,9 +39,13 @@ impl AdamW {
                 self.epsilon,
                 divisor.as_ptr(),
             ));
-            column(0).for_each(|parameter| shim::luthier_forget_gradient(parameter.as_ptr()));
         }
     }
+}
+
+pub fn forget_gradient(parameter: &Tensor) {
+    // SAFETY: the handle is live.
+    unsafe { shim::luthier_forget_gradient(parameter.as_ptr()) }
 }
 
 /// The norm of all these tensors' values together.

@@ -1,4 +1,4 @@
-//! A Transformers folder whose tensors have been checked against its config.
+//! A Transformers folder whose tensors have been checked against its config, and the changes that a run makes to its shape.
 
 use std::{
     collections::HashSet,
@@ -8,13 +8,24 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use luthier_arch::{DecoderConfig, Layout, TensorLayout, read_json};
-use serde_json::{Map, Value};
+use luthier_arch::{DecoderConfig, Family, Layout, TaskHead, TensorLayout, read_json};
+use luthier_protocol::ModelFolders;
+use luthier_recipe::Quantization;
+use serde_json::{Map, Value, json};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{FloatType, TensorFiles, writer};
+use crate::{
+    Adapter, FloatType, TensorFiles,
+    reader::{Entry, Filler},
+    writer,
+};
 
 /// Constants that older checkpoints store beside the weights.
-const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
+const BUFFERS: [&str; 4] = [".attn.bias", ".attention.bias", ".masked_bias", "rotary_emb.inv_freq"];
+/// What GPT-NeoX's files call the head.
+const NEOX_HEAD: &str = "embed_out.weight";
+/// Of a matrix that starts at random, as in Transformers.
+const DEVIATION: f32 = 0.02;
 
 pub struct BaseModel {
     pub folder: PathBuf,
@@ -22,24 +33,72 @@ pub struct BaseModel {
     pub layout: Layout,
     /// Under the layout's names, whichever the files use.
     pub tensors: TensorFiles,
+    /// Of the blocks' linear layers, unless they are replaced.
+    pub quantization: Option<Quantization>,
+    /// Tensors that are no longer the folder's own.
+    pub replaced: HashSet<String>,
+    pub(crate) merged: Option<Adapter>,
 }
 
 impl BaseModel {
     pub fn open(folder: &Path) -> Result<Self> {
-        let mut config = DecoderConfig::read(folder)?;
-        let mut tensors = TensorFiles::open_model(folder)?;
-        let layout =
-            reconcile(&mut config, &mut tensors).with_context(|| format!("the model in {}", folder.display()))?;
-        Ok(Self { folder: folder.into(), config, layout, tensors })
+        let (config, tensors) = (DecoderConfig::read(folder)?, TensorFiles::open_model(folder)?);
+        let layout = Layout::of(&config);
+        let mut model = Self {
+            folder: folder.into(),
+            config,
+            layout,
+            tensors,
+            quantization: None,
+            replaced: HashSet::new(),
+            merged: None,
+        };
+        model.rename_tensors();
+        model.reconcile().with_context(|| format!("the model in {}", folder.display())).map(|()| model)
+    }
+
+    pub fn open_with_adapter(folders: &ModelFolders) -> Result<(Self, Option<Adapter>)> {
+        let mut base = Self::open(&folders.base)?;
+        let adapter = folders.adapter.as_ref().map(|folder| Adapter::open(folder, &mut base)).transpose()?;
+        Ok((base, adapter))
     }
 
     /// BLAKE3 of the config and the weight files.
     pub fn hash(&self) -> Result<String> {
-        let mut hasher = blake3::Hasher::new();
-        for path in [&self.folder.join("config.json")].into_iter().chain(&self.tensors.paths) {
-            hasher.update_mmap_rayon(path).with_context(|| format!("cannot read {}", path.display()))?;
+        self.tensors.hash(Some(self.folder.join("config.json")))
+    }
+
+    /// Grows the embedding to `vocabulary`, and gives the model this head. A new one starts at zero.
+    pub fn reshape(&mut self, vocabulary: usize, task_head: Option<TaskHead>) -> Result<()> {
+        let is_new =
+            task_head.as_ref().map(|head| &head.labels) != self.config.task_head.as_ref().map(|head| &head.labels);
+        (self.config.vocabulary, self.config.task_head) = (self.config.vocabulary.max(vocabulary), task_head);
+        self.layout = Layout::of(&self.config);
+        for table in [self.layout.embedding.clone()].into_iter().chain(self.layout.head.clone()) {
+            if table.name != Layout::TASK_HEAD {
+                self.grow(&table)?;
+            } else if is_new {
+                self.replace(
+                    &table.name,
+                    Entry::new(&table.shape, Filler { means: [0.0].into(), deviation: 0.0, seed: 0 }),
+                );
+            }
         }
-        Ok(hasher.finalize().to_string())
+        Ok(())
+    }
+
+    /// Gives every tensor the values that a new model would have.
+    pub fn randomise(&mut self, seed: u64) {
+        for tensor in self.layout.tensors().into_iter().cloned().collect::<Vec<_>>() {
+            let is_matrix = tensor.shape.len() > 1;
+            let is_gain = !is_matrix && tensor.name.ends_with(".weight") && !self.config.family.is_gemma();
+            let (deviation, seed) =
+                (if is_matrix { DEVIATION } else { 0.0 }, xxh3_64_with_seed(tensor.name.as_bytes(), seed));
+            self.replace(
+                &tensor.name,
+                Entry::new(&tensor.shape, Filler { means: [is_gain.into()].into(), deviation, seed }),
+            );
+        }
     }
 
     /// Writes this model's config, and weights that `write` supplies, beside the `generation_config.json` in `folder`.
@@ -47,49 +106,111 @@ impl BaseModel {
         &self,
         folder: &Path,
         float: FloatType,
-        write: impl FnMut(&TensorLayout, &mut dyn Write) -> Result<()>,
+        mut write: impl FnMut(&TensorLayout, &mut dyn Write) -> Result<()>,
     ) -> Result<()> {
         let mut config: Map<String, Value> = read_json(&self.folder.join("config.json"))?;
         let generation: Value = read_json(&folder.join("generation_config.json"))?;
-        config.remove("_name_or_path");
+        config.retain(|key, _| {
+            !["_name_or_path", "auto_map", "id2label", "label2id", "num_labels", "problem_type"].contains(&key.as_str())
+        });
         // Transformers 4 reads `torch_dtype`, and 5 reads `dtype`.
         config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), float.torch_name().into())));
+        config.insert("architectures".into(), json!([self.config.class()]));
+        config.insert("vocab_size".into(), self.config.vocabulary.into());
         config.insert("tie_word_embeddings".into(), self.config.tied_head.into());
         config.insert("eos_token_id".into(), generation["eos_token_id"].clone());
+        if let Some(TaskHead { problem, labels }) = &self.config.task_head {
+            config.insert(
+                "id2label".into(),
+                labels.iter().enumerate().map(|(id, label)| (id.to_string(), label.clone())).collect(),
+            );
+            config
+                .insert("label2id".into(), labels.iter().enumerate().map(|(id, label)| (label.clone(), id)).collect());
+            config.insert("problem_type".into(), json!(problem));
+            config.insert("pad_token_id".into(), generation["pad_token_id"].clone());
+        }
         fs::write(folder.join("config.json"), serde_json::to_string_pretty(&config)?)?;
-        writer::write_shards(folder, &self.layout.tensors(), float, writer::SHARD_BYTES, write)
-    }
-}
 
-fn reconcile(config: &mut DecoderConfig, files: &mut TensorFiles) -> Result<Layout> {
-    let embedding = Layout::of(config).embedding;
-    // A model saved without its head, such as the original GPT-2, lacks the first part of each name.
-    let root = embedding.name.split_inclusive('.').next().unwrap_or_default();
-    let full_name =
-        |name: String| if name.starts_with(root) || name == Layout::HEAD { name } else { format!("{root}{name}") };
-    files.tensors =
-        std::mem::take(&mut files.tensors).into_iter().map(|(name, entry)| (full_name(name), entry)).collect();
+        let head =
+            self.layout.head.as_ref().filter(|head| head.name == Layout::HEAD && self.config.family == Family::GptNeoX);
+        let renamed = head.map(|head| TensorLayout { name: NEOX_HEAD.into(), ..head.clone() });
+        let stored = |tensor| renamed.as_ref().filter(|_| Some(tensor) == head).unwrap_or(tensor);
+        let tensors: Vec<_> = self.layout.tensors().into_iter().map(stored).collect();
+        writer::write_shards(folder, &tensors, float, writer::SHARD_BYTES, |tensor, out| {
+            write(head.filter(|_| tensor.name == NEOX_HEAD).unwrap_or(tensor), out)
+        })
+    }
 
-    if config.tied_head
-        && let Some(head) = files.tensors.get(Layout::HEAD).cloned()
-    {
-        files.tensors.entry(embedding.name.clone()).or_insert(head);
-        // Where the two differ, the config's claim is stale, and tying them would discard one.
-        config.tied_head =
-            same_values(files, &embedding, &TensorLayout { name: Layout::HEAD.into(), ..embedding.clone() })?;
+    pub(crate) fn replace(&mut self, name: &str, entry: Entry) {
+        self.tensors.tensors.insert(name.into(), entry);
+        self.replaced.insert(name.into());
     }
-    let layout = Layout::of(config);
-    let mut known = HashSet::from([Layout::HEAD]);
-    for tensor in layout.tensors() {
-        files.get(tensor)?;
-        known.insert(&tensor.name);
+
+    /// New rows lie near the mean of the old ones, so that they change the model's output little, but can be told apart.
+    fn grow(&mut self, table: &TensorLayout) -> Result<()> {
+        let known = self
+            .tensors
+            .tensors
+            .get(&table.name)
+            .context("the model has no head that gives tokens; it is a classifier")?;
+        let (mut entry, old) = (known.clone(), TensorLayout { shape: known.shape.clone(), ..table.clone() });
+        if old == *table {
+            return Ok(());
+        }
+        let (mut sums, mut squares) = (vec![0.0; self.config.width], 0.0);
+        for run in self.tensors.get(&old)?.blocks() {
+            for row in run?.1.chunks(sums.len()) {
+                sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
+                squares += f64::from(row.iter().map(|value| value * value).sum::<f32>());
+            }
+        }
+        let means = sums.iter().map(|sum| (sum / old.shape[0] as f64) as f32).collect();
+        entry.grow(
+            &table.shape,
+            Filler { means, deviation: 0.1 * (squares / old.elements() as f64).sqrt() as f32, seed: 0 },
+        );
+        self.replace(&table.name, entry);
+        Ok(())
     }
-    let is_known =
-        |name: &&String| known.contains(name.as_str()) || BUFFERS.iter().any(|buffer| name.ends_with(buffer));
-    if let Some(extra) = files.tensors.keys().find(|name| !is_known(name)) {
-        bail!("the tensor `{extra}` has no place in the architecture that config.json describes");
+
+    fn rename_tensors(&mut self) {
+        // A model saved without its head, such as the original GPT-2, lacks the first part of each name.
+        let root = self.layout.embedding.name.split_inclusive('.').next().unwrap_or_default();
+        let full_name = |name: String| match name.as_str() {
+            NEOX_HEAD => Layout::HEAD.into(),
+            Layout::HEAD | Layout::TASK_HEAD => name,
+            _ if name.starts_with(root) => name,
+            _ => format!("{root}{name}"),
+        };
+        let tensors = &mut self.tensors.tensors;
+        *tensors = std::mem::take(tensors).into_iter().map(|(name, entry)| (full_name(name), entry)).collect();
     }
-    Ok(layout)
+
+    /// Brings the config and the layout in line with the tensors, which must then be exactly the layout's.
+    pub(crate) fn reconcile(&mut self) -> Result<()> {
+        let (embedding, files) = (Layout::of(&self.config).embedding, &mut self.tensors);
+        if self.config.tied_head
+            && let Some(head) = files.tensors.get(Layout::HEAD).cloned()
+        {
+            files.tensors.entry(embedding.name.clone()).or_insert(head);
+            // Where the two differ, the config's claim is stale, and tying them would discard one.
+            self.config.tied_head =
+                same_values(files, &embedding, &TensorLayout { name: Layout::HEAD.into(), ..embedding.clone() })?;
+            files.tensors.retain(|name, _| !self.config.tied_head || name != Layout::HEAD);
+        }
+        self.layout = Layout::of(&self.config);
+        let mut known = HashSet::from([Layout::HEAD, Layout::TASK_HEAD]);
+        for tensor in self.layout.tensors() {
+            files.get(tensor)?;
+            known.insert(&tensor.name);
+        }
+        let is_known =
+            |name: &&String| known.contains(name.as_str()) || BUFFERS.iter().any(|buffer| name.ends_with(buffer));
+        match files.tensors.keys().find(|name| !is_known(name)) {
+            Some(extra) => bail!("the tensor `{extra}` has no place in the architecture that config.json describes"),
+            None => Ok(()),
+        }
+    }
 }
 
 fn same_values(files: &TensorFiles, first: &TensorLayout, second: &TensorLayout) -> Result<bool> {

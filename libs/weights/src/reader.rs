@@ -9,9 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use luthier_arch::{TensorLayout, read_json};
+use luthier_arch::{BLOCK, TensorLayout, read_json};
 use safetensors::{Dtype, tensor::Metadata};
 use serde::Deserialize;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::FloatType;
 
@@ -25,10 +26,44 @@ pub struct TensorFiles {
 
 #[derive(Clone)]
 pub(crate) struct Entry {
-    file: Arc<File>,
+    /// Absent for a tensor that is all new.
+    file: Option<Arc<File>>,
     offset: u64,
     dtype: Dtype,
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
+    /// The values in the file. `filler` gives those after them.
+    stored: usize,
+    filler: Option<Filler>,
+}
+
+/// Values that no file has: uniform about a mean for each column.
+#[derive(Clone)]
+pub(crate) struct Filler {
+    pub means: Arc<[f32]>,
+    pub deviation: f32,
+    pub seed: u64,
+}
+
+impl Entry {
+    pub fn new(shape: &[usize], filler: Filler) -> Self {
+        Self { file: None, offset: 0, dtype: Dtype::F32, shape: shape.into(), stored: 0, filler: Some(filler) }
+    }
+
+    pub fn grow(&mut self, shape: &[usize], filler: Filler) {
+        self.filler.get_or_insert(filler);
+        self.shape = shape.into();
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.filler.is_none()
+    }
+}
+
+impl Filler {
+    fn value(&self, index: usize) -> f32 {
+        let uniform = xxh3_64_with_seed(&index.to_le_bytes(), self.seed) as i64 as f32 / i64::MAX as f32;
+        self.means[index % self.means.len()] + uniform * self.deviation * 3f32.sqrt()
+    }
 }
 
 pub struct StoredTensor<'a> {
@@ -77,6 +112,15 @@ impl TensorFiles {
         Ok(StoredTensor { float, layout, entry })
     }
 
+    /// BLAKE3 of `first` and then the files.
+    pub(crate) fn hash(&self, first: Option<PathBuf>) -> Result<String> {
+        let mut hasher = blake3::Hasher::new();
+        for path in first.iter().chain(&self.paths) {
+            hasher.update_mmap_rayon(path).with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        Ok(hasher.finalize().to_string())
+    }
+
     fn add(&mut self, path: &Path) -> Result<()> {
         let mut read = || {
             let file = Arc::new(File::open(path)?);
@@ -94,8 +138,11 @@ impl TensorFiles {
             ensure!(file_bytes == expected, "it has {file_bytes} bytes, but its header describes {expected}");
             for (name, info) in metadata.tensors() {
                 let offset = 8 + header_bytes + info.data_offsets.0 as u64;
-                self.tensors
-                    .insert(name, Entry { file: file.clone(), offset, dtype: info.dtype, shape: info.shape.clone() });
+                let (file, shape) = (Some(file.clone()), info.shape.clone());
+                self.tensors.insert(
+                    name,
+                    Entry { file, offset, dtype: info.dtype, stored: shape.iter().product(), shape, filler: None },
+                );
             }
             Ok(())
         };
@@ -109,26 +156,32 @@ impl StoredTensor<'_> {
     /// Fills `bytes` with the stored values from element `start` on.
     pub fn read_into(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
         let offset = self.entry.offset + (start * self.float.bytes()) as u64;
-        self.entry
-            .file
-            .read_exact_at(bytes, offset)
-            .with_context(|| format!("cannot read the tensor `{}`", self.layout.name))
+        let read = self.entry.file.iter().try_for_each(|file| file.read_exact_at(bytes, offset));
+        read.with_context(|| format!("cannot read the tensor `{}`", self.layout.name))
     }
 
     pub fn read_f32(&self, start: usize, count: usize) -> Result<Vec<f32>> {
-        if self.float == FloatType::Fp32 {
-            let mut values = vec![0.0; count];
-            return self.read_into(start, bytemuck::cast_slice_mut(&mut values)).map(|()| values);
-        }
-        let mut words = vec![0; count];
-        self.read_into(start, bytemuck::cast_slice_mut(&mut words))?;
-        Ok(self.float.widen(&words))
+        let stored = self.entry.stored.saturating_sub(start).min(count);
+        let mut values = if self.float == FloatType::Fp32 {
+            let mut values = vec![0.0; stored];
+            self.read_into(start, bytemuck::cast_slice_mut(&mut values)).map(|()| values)?
+        } else {
+            let mut words = vec![0; stored];
+            self.read_into(start, bytemuck::cast_slice_mut(&mut words)).map(|()| self.float.widen(&words))?
+        };
+        values.extend(
+            self.entry
+                .filler
+                .iter()
+                .flat_map(|filler| (start + stored..start + count).map(|index| filler.value(index))),
+        );
+        Ok(values)
     }
 
-    /// The tensor in runs of whole rows, each a few megabytes, as (first element, values).
+    /// The tensor in runs of whole rows and whole blocks, each a few megabytes, as (first element, values).
     pub(crate) fn blocks(&self) -> impl Iterator<Item = Result<(usize, Vec<f32>)>> {
         let (elements, row) = (self.layout.elements(), *self.layout.shape.last().unwrap_or(&1));
-        let step = (1usize << 20).next_multiple_of(row);
+        let step = (1usize << 20).next_multiple_of(row * BLOCK);
         (0..elements).step_by(step).map(move |start| Ok((start, self.read_f32(start, step.min(elements - start))?)))
     }
 }

@@ -66,6 +66,23 @@ CREATE TABLE recipes (
     resolved json NOT NULL
 );
 
+CREATE TABLE sweeps (
+    number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    id text NOT NULL UNIQUE,
+    project text NOT NULL,
+    name text NOT NULL,
+    metric text NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON sweeps (project, number);
+
+CREATE TABLE sweep_runs (
+    experiment bigint PRIMARY KEY REFERENCES experiments ON DELETE CASCADE,
+    sweep bigint NOT NULL REFERENCES sweeps ON DELETE CASCADE,
+    varied json NOT NULL
+);
+CREATE INDEX ON sweep_runs (sweep);
+
 -- The live stream and the log. `number` rises in the order of commits.
 CREATE TABLE updates (
     experiment bigint NOT NULL REFERENCES experiments ON DELETE CASCADE,

@@ -7,12 +7,14 @@ use actix_web::{
     web::{self, Json},
 };
 use luthier_api::{LabelledRow, MemoryEstimate, Page, RecipeCheck, RecipeDocument, RowQuery, Span, SubmitOptions};
-use luthier_arch::{DecoderConfig, Footprint, Layout, Workload};
-use luthier_fetch::Source;
+use luthier_arch::{DecoderConfig, Footprint};
+use luthier_fetch::ServerModels;
 use luthier_platform::{ApiError, ApiResult, Body, Caller, Query, Sql};
-use luthier_prompts::{ChatFormat, Example, FormatOptions, Labeller, is_reasoned};
+use luthier_prompts::{ChatFormat, Example, FormatOptions, Labeller, Labelling, Targets, is_reasoned};
+use luthier_protocol::RunFolder;
 use luthier_recipe::{DeviceChoice, Place, Precision, Recipe, Task, Validation};
 use luthier_tables::{Entry, Input, Record, Report, assemble, hold_out};
+use luthier_weights::{AdapterConfig, Plan};
 use reqwest::Method;
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -20,7 +22,7 @@ use tokio::sync::Semaphore;
 use crate::{
     State,
     create::{Draft, dataset_files, usable},
-    devices, secrets,
+    devices,
 };
 
 const HEAD_ROWS: usize = 1000;
@@ -55,8 +57,13 @@ pub async fn check_recipe(
 }
 
 async fn check(state: State, caller: Caller, options: SubmitOptions, document: Value) -> ApiResult<RecipeCheck> {
-    let Draft { mut recipe, options, .. } = Draft::runnable(&state, document, options)?;
-    let token = secrets::hub_token(&state, &caller.project, options.secret.as_deref()).await?;
+    let draft = Draft::runnable(&state, document, options)?;
+    let (token, inherited) =
+        (draft.credentials(&state, &caller).await?.hub_token(), tempfile::tempdir().map_err(anyhow::Error::from)?);
+    let Draft { mut recipe, inheritance, .. } = draft;
+    if let Some(inheritance) = inheritance {
+        inheritance.fetch_without_weights(&state, &caller, inherited.path()).await?;
+    }
     let (permit, mut heads) = (CHECKS.acquire().await.map_err(anyhow::Error::from)?, Vec::new());
     for (key, place) in recipe.data.places() {
         heads.push(head(&state, &caller, &recipe, key, &place, HEAD_ROWS / recipe.data.places().len()).await?);
@@ -65,17 +72,21 @@ async fn check(state: State, caller: Caller, options: SubmitOptions, document: V
 
     let examine = move || {
         let (_permit, bad_model) = (permit, |error| ApiError::invalid("model", error));
-        let source = Source::new(&recipe.model, &state.settings.allow_folder).map_err(bad_model)?;
-        let (model, _held) = source.fetch(&state.cache, &caller.project, token.as_deref(), false).map_err(bad_model)?;
+        let models = ServerModels {
+            cache: state.cache.clone(),
+            allowed: state.settings.allow_folder.clone(),
+            project: caller.project,
+            token,
+        };
+        let (model, _held) = models.find(&recipe, &RunFolder::new(inherited.path()), false).map_err(bad_model)?;
         state.cache.trim()?;
-        let config = DecoderConfig::read(&model.folder).map_err(bad_model)?;
-        let max_length =
-            recipe.data.resolve_max_length(config.context).map_err(|error| ApiError::invalid("", error))?;
+        let (mut config, start) = AdapterConfig::model_config(&model.folders).map_err(bad_model)?;
+        recipe.data.resolve_max_length(config.context).map_err(|error| ApiError::invalid("", error))?;
         let mut check = RecipeCheck::default();
-        let longest = label(&recipe, (&model.folder, &config), heads, max_length, &mut check)
+        let longest = label(&mut recipe, (model.folders.format(), &mut config), heads, &mut check)
             .map_err(|error| ApiError::invalid("data", error))?;
-        let memory =
-            estimate(&recipe, &config, &hardware, longest).map_err(|error| ApiError::invalid("lora.targets", error))?;
+        let plan = Plan::new(&mut recipe, &config, start.as_ref(), &Default::default()).map_err(ApiError::of_keys)?;
+        let memory = estimate(&recipe, &config, &plan, &hardware, longest);
         match hardware.memory_bytes {
             None => {
                 check.warnings.push("no connected worker has what `resources` ask for, so the run would wait".into())
@@ -141,21 +152,17 @@ async fn head(
     Ok(Head { input, is_whole: next.is_none() || records.len() == wanted, records, is_training })
 }
 
-/// Adds the first rows and the warnings to `check`, and gives the tokens of the longest row.
+/// Adds the first rows and the warnings to `check`, shapes `config` for the data, and gives the tokens of the longest row.
 fn label(
-    recipe: &Recipe,
-    (model, config): (&Path, &DecoderConfig),
+    recipe: &mut Recipe,
+    (model, config): (&Path, &mut DecoderConfig),
     heads: Vec<Head>,
-    max_length: usize,
     check: &mut RecipeCheck,
 ) -> anyhow::Result<usize> {
     let thinking = heads.iter().filter(|head| head.is_training).flat_map(|head| &head.records).any(is_reasoned);
-    let options = FormatOptions {
-        system_prompt: recipe.data.system_prompt.as_deref(),
-        thinking: Some(&|| Ok(thinking)),
-        now: None,
-    };
-    let (format, mut longest, mut keys) = (ChatFormat::read(model, &options)?, 0, Vec::new());
+    let format = ChatFormat::read(model, &FormatOptions::of(&recipe.data, &|| Ok(thinking), None))?;
+    let (labelling, mut targets, mut longest, mut keys) =
+        (Labelling::of(recipe, config, &format)?, Targets::default(), 0, Vec::new());
     let is_whole = heads.iter().all(|head| head.is_whole);
     for Head { input, records, is_whole, .. } in heads {
         let mut keep = |Example { line, sequences, keys: own, .. }| {
@@ -171,12 +178,12 @@ fn label(
             Ok(())
         };
         let (mut labeller, mut report, count) =
-            (Labeller::new(&format, max_length, config.vocabulary, &mut keep), Report::default(), records.len());
+            (Labeller::new(&format, &labelling, &mut keep), Report::default(), records.len());
         let rows = records.into_iter().map(|record| Ok(Entry::Row(record.row)));
         assemble(rows, &input.files[0].reading, Some(recipe.task.into()), &mut report, &mut |record| {
             labeller.push(record)
         })?;
-        labeller.finish(&mut report)?;
+        targets = targets.joined(recipe.task, &labeller.finish(&mut report)?)?;
         if !is_whole {
             report.forget_orphans();
             report.notes.push(format!("{}: only its first {count} rows were checked with the model", input.name()));
@@ -187,38 +194,38 @@ fn label(
     if let Some(Validation::Share(share)) = recipe.data.validation.get().filter(|_| is_whole) {
         hold_out(&keys, *share, recipe.training.seed, recipe.task == Task::Text)?;
     }
-    Ok(if is_whole { longest } else { max_length })
+    config.vocabulary = labelling.vocabulary;
+    config.task_head = match targets.head(recipe, config.task_head.as_ref()) {
+        // The first rows of a sorted file may all have one label.
+        Err(_) if !is_whole => Some(luthier_arch::TaskHead::unnamed(2)),
+        head => head?,
+    };
+    Ok(if is_whole { longest } else { labelling.max_length } * if recipe.task == Task::Preference { 2 } else { 1 })
 }
 
 fn estimate(
     recipe: &Recipe,
     config: &DecoderConfig,
+    plan: &Plan,
     hardware: &Hardware,
     longest_row: usize,
-) -> anyhow::Result<MemoryEstimate> {
-    let (layout, lora, training) = (Layout::of(config), recipe.lora.get(), &recipe.training);
-    let is_bf16 = training.precision == Precision::Bf16 || (training.precision == Precision::Auto && hardware.has_bf16);
-    let adapter = lora
-        .map(|lora| layout.lora_parameters(&lora.targets.clone().unwrap_or_else(|| layout.target_names()), lora.rank));
-    let work = Workload {
-        value_bytes: if is_bf16 { 2 } else { 4 },
-        adapter_parameters: adapter.transpose()?,
-        adapter_dropout: lora.is_some_and(|lora| lora.dropout > 0.0),
-        recompute: training.recompute,
-        fused: !hardware.on_gpu,
-        on_gpu: hardware.on_gpu,
-    };
-    let footprint = Footprint::of(config, &work);
+) -> MemoryEstimate {
+    let (training, on_gpu) = (&recipe.training, hardware.on_gpu);
+    let precision = training.precision.on(on_gpu, hardware.has_bf16);
+    let footprint = Footprint::of(
+        config,
+        &plan.workload(recipe, config, if precision == Precision::Fp32 { 4 } else { 2 }, !on_gpu, on_gpu),
+    );
     let pass_tokens = footprint.pass_tokens(
         hardware.memory_bytes.map_or(u64::MAX, |bytes| bytes as u64),
         recipe.resources.threads.unwrap_or(1),
     );
-    Ok(MemoryEstimate {
+    MemoryEstimate {
         parameters: footprint.parameters,
         trained_parameters: footprint.trained_parameters,
         device: if hardware.on_gpu { "cuda" } else { "cpu" }.into(),
-        precision: if is_bf16 { Precision::Bf16 } else { Precision::Fp32 }.to_string(),
+        precision: precision.to_string(),
         bytes: footprint.peak_bytes(pass_tokens, training.pass_rows(), longest_row),
         checkpoint_bytes: footprint.checkpoint_bytes(),
-    })
+    }
 }

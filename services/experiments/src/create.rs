@@ -14,7 +14,7 @@ use luthier_tables::Input;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::{State, browse, devices, lifecycle::Run, secrets};
+use crate::{State, browse, devices, files, inherit::Inheritance, lifecycle::Run, secrets};
 
 /// The kind of chore that lets go of the datasets of the experiment that is its subject.
 pub const RELEASE: &str = "release datasets";
@@ -26,6 +26,7 @@ pub struct Draft {
     pub recipe: Recipe,
     pub options: SubmitOptions,
     pub parent: Option<String>,
+    pub inheritance: Option<Inheritance>,
 }
 
 pub fn parse_recipe(document: &Value) -> ApiResult<Recipe> {
@@ -42,7 +43,8 @@ impl Draft {
                 "expected a dataset's id; upload or import the data first, or use `luthier submit`, which does";
             ensure_field(place.dataset_id().is_some(), key, advice)?;
         }
-        Ok(Self { submitted, recipe, options, parent: None })
+        let parent = recipe.earlier_experiment().map(str::to_owned);
+        Ok(Self { submitted, recipe, options, inheritance: parent.clone().map(Inheritance::ResultOf), parent })
     }
 
     /// `fill` finishes the new row, which starts out queued, and announces its status. `request` tells one request
@@ -51,34 +53,69 @@ impl Draft {
         self,
         state: &State,
         caller: &Caller,
-        (idempotency, request): (&Idempotency, Value),
+        request: (&Idempotency, Value),
         fill: impl AsyncFnOnce(&Transaction<'_>, &Run) -> ApiResult<()>,
     ) -> ApiResult<HttpResponse> {
-        let id = new_id("exp");
-        secrets::reveal(state, &caller.project, self.options.secret.as_deref()).await?;
-        chores::schedule(&state.client().await?, RELEASE, &[&id], CREATION_TIME).await?;
+        let id = Self::create_all(&[self], state, caller, request, None, async |sql, runs| fill(sql, &runs[0]).await)
+            .await?;
+        Ok(HttpResponse::Created().json(browse::show(&state.client().await?, caller, &id).await?))
+    }
+
+    /// Creates all or none. Gives `group`, or else the first one's id; or what an earlier try of the request gave.
+    pub async fn create_all(
+        drafts: &[Self],
+        state: &State,
+        caller: &Caller,
+        (idempotency, request): (&Idempotency, Value),
+        group: Option<&str>,
+        fill: impl AsyncFnOnce(&Transaction<'_>, &[Run]) -> ApiResult<()>,
+    ) -> ApiResult<String> {
+        let ids: Vec<_> = drafts.iter().map(|_| new_id("exp")).collect();
+        let result = group.unwrap_or(&ids[0]);
+        chores::schedule(
+            &state.client().await?,
+            RELEASE,
+            &ids.iter().map(String::as_str).collect::<Vec<_>>(),
+            CREATION_TIME,
+        )
+        .await?;
         let created = async {
-            let datasets = self.pin_datasets(state, caller, &id).await?;
+            let mut datasets = Vec::new();
+            for (draft, id) in drafts.iter().zip(&ids) {
+                draft.credentials(state, caller).await?;
+                datasets.push(draft.pin_datasets(state, caller, id).await?);
+            }
             let mut client = state.client().await?;
-            let transaction = client.transaction().await?;
-            if let Some(earlier) = idempotency.earlier(&transaction, &caller.project, &request, &id).await? {
-                return browse::show(&transaction, caller, &earlier).await;
+            let (transaction, mut runs) = (client.transaction().await?, Vec::new());
+            if let Some(earlier) = idempotency.earlier(&transaction, &caller.project, &request, result).await? {
+                return Ok(earlier);
             }
-            if !chores::withdraw(&transaction, RELEASE, &id).await? {
-                return Err(ApiError::new(503, "creating the experiment took too long; try again"));
+            for ((draft, id), datasets) in drafts.iter().zip(&ids).zip(&datasets) {
+                if !chores::withdraw(&transaction, RELEASE, id).await? {
+                    return Err(ApiError::new(503, "creating the experiment took too long; try again"));
+                }
+                runs.push(draft.insert(&transaction, caller, id, datasets).await?);
             }
-            fill(&transaction, &self.insert(&transaction, caller, &id, &datasets).await?).await?;
-            let experiment = browse::show(&transaction, caller, &id).await?;
+            fill(&transaction, &runs).await?;
             transaction.commit().await?;
-            state.announce(&id);
-            Ok(experiment)
+            ids.iter().for_each(|id| state.announce(id));
+            Ok(result.to_owned())
         };
         let created = created.await;
         // After an outage the commit may have gone through unseen; the chore, if it is still there, knows better.
-        if created.as_ref().map_or_else(|error| error.status() < 500, |experiment| experiment.id != id) {
-            let _ = release_datasets(state, &id).await;
+        if created.as_ref().map_or_else(|error| error.status() < 500, |id| id != result) {
+            for id in &ids {
+                let _ = release_datasets(state, id).await;
+            }
         }
-        Ok(HttpResponse::Created().json(created?))
+        created
+    }
+
+    /// Refuses a secret that is absent, or that lacks what the recipe's judge or tracker needs.
+    pub async fn credentials(&self, state: &State, caller: &Caller) -> ApiResult<luthier_fetch::data::Credentials> {
+        let credentials = secrets::credentials(state, &caller.project, self.options.secret.as_deref()).await?;
+        luthier_integrations::check(&self.recipe, &credentials).map_err(|error| ApiError::invalid("secret", error))?;
+        Ok(credentials)
     }
 
     async fn pin_datasets(&self, state: &State, caller: &Caller, holder: &str) -> ApiResult<Vec<Dataset>> {
@@ -125,6 +162,9 @@ impl Draft {
         ];
         let run = Run(sql.rows(insert, values).await?.remove(0));
         sql.run("INSERT INTO recipes VALUES ($1, $2, $3)", &[&run.number(), &self.submitted, &json!(recipe)]).await?;
+        if let Some(inheritance) = &self.inheritance {
+            files::share(sql, &run, &inheritance.files(sql, caller).await?).await?;
+        }
         Ok(run)
     }
 }

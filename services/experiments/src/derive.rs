@@ -2,19 +2,13 @@
 
 use actix_web::{HttpResponse, post, web::Path};
 use deadpool_postgres::Transaction;
-use luthier_api::{CloneRequest, Experiment, ExtendRequest, RunFile, Status, SubmitOptions};
-use luthier_platform::{ApiError, ApiResult, Body, Caller, Idempotency, Sql, ensure_field};
-use luthier_protocol::{Checkpoint, Checkpoints, RunFolder, Summary};
-use luthier_recipe::{Lora, Recipe};
+use luthier_api::{CloneRequest, EvaluationRequest, Experiment, ExtendRequest, RunFile, Status, SubmitOptions};
+use luthier_platform::{ApiError, ApiResult, Body, Caller, Idempotency, Query, Sql, ensure_field};
+use luthier_protocol::RunFolder;
+use luthier_recipe::evaluation_recipe;
 use serde_json::{Value, json};
-use tokio_postgres::types::Json;
 
-use crate::{
-    State,
-    create::{Draft, parse_recipe},
-    files,
-    lifecycle::Run,
-};
+use crate::{State, create::Draft, files, inherit::Inheritance, lifecycle::Run};
 
 /// With the parent's tags, priority and secret, and a name after the parent's.
 fn child_of(state: &State, parent: &Run, mut recipe: Value, name: Option<&str>) -> ApiResult<Draft> {
@@ -24,12 +18,57 @@ fn child_of(state: &State, parent: &Run, mut recipe: Value, name: Option<&str>) 
     }
     let tags = Some(parent.0.get::<_, Vec<&str>>("tags").join(","));
     let options = SubmitOptions { priority: parent.0.get("priority"), tags, secret: parent.0.get("secret") };
-    Ok(Draft { parent: Some(parent.id().into()), ..Draft::runnable(state, recipe, options)? })
+    let draft = Draft::runnable(state, recipe, options)?;
+    // The experiment that both start from may be gone by now.
+    let shared = draft.recipe.earlier_experiment().filter(|&model| model == parent.0.get::<_, &str>("model"));
+    let inheritance = shared.map(|_| Inheritance::SameAs(parent.id().into())).or(draft.inheritance);
+    Ok(Draft { parent: Some(parent.id().into()), inheritance, ..draft })
+}
+
+fn apply(recipe: &mut Value, assignments: &[String]) -> ApiResult<()> {
+    ensure_field(assignments.len() <= 200, "set", "expected at most 200 changes")?;
+    assignments.iter().try_for_each(|assignment| {
+        luthier_recipe::set(recipe, assignment)
+            .map_err(|error| ApiError::invalid("set", error.context(assignment.clone())))
+    })
+}
+
+/// Score a model on a dataset
+///
+/// Queues an experiment that trains nothing. Its summary has the scores, and its predictions each row's.
+#[utoipa::path(params(SubmitOptions), request_body = EvaluationRequest, responses((status = 201, body = Experiment)))]
+#[post("/api/v1/experiments/evaluate")]
+pub async fn evaluate_model(
+    state: State,
+    caller: Caller,
+    idempotency: Idempotency,
+    options: Query<SubmitOptions>,
+    body: Body<EvaluationRequest>,
+) -> ApiResult<HttpResponse> {
+    let (EvaluationRequest { model, data, set }, mut options, mut trained) =
+        (&body.0, options.0, json!({"task": "chat"}));
+    let mut name = model.rsplit('/').next().unwrap_or(model).to_owned();
+    if luthier_recipe::is_experiment_id(model) {
+        let client = state.client().await?;
+        let parent = Run::find(&client, &caller, model).await?;
+        ([_, trained], name) = (parent.recipes(&client).await?, parent.0.get("name"));
+        options.secret = options.secret.or(parent.0.get("secret"));
+    }
+    ensure_field(
+        data.is_some() || trained["data"].is_object(),
+        "data",
+        "missing, and only an experiment has rows of its own",
+    )?;
+    let mut recipe = evaluation_recipe(&trained, model, data.clone(), set);
+    recipe["name"] = format!("{name:.180} (evaluation)").into();
+    apply(&mut recipe, set)?;
+    let queue = async |sql: &Transaction<'_>, run: &Run| run.tell(sql, Status::Queued, None).await;
+    Draft::runnable(&state, recipe, options)?.create(&state, &caller, (&idempotency, json!(body.0)), queue).await
 }
 
 /// Clone an experiment
 ///
-/// Queues the recipe as it was submitted, with any changes. With `weights`, the model and the shape of `lora` must stay.
+/// Queues the recipe as it was submitted, with any changes. With `weights`, its `model` is this experiment.
 #[utoipa::path(request_body = CloneRequest, responses((status = 201, body = Experiment)))]
 #[post("/api/v1/experiments/{id}/clone")]
 pub async fn clone_experiment(
@@ -41,49 +80,27 @@ pub async fn clone_experiment(
 ) -> ApiResult<HttpResponse> {
     let (client, CloneRequest { set, weights }) = (state.client().await?, &body.0);
     let parent = Run::find(&client, &caller, &id).await?;
-    let [submitted, resolved] = parent.recipes(&client).await?;
+    let [submitted, _] = parent.recipes(&client).await?;
     drop(client);
     let mut recipe = submitted.clone();
-    ensure_field(set.len() <= 200, "set", "expected at most 200 changes")?;
-    for assignment in set {
-        luthier_recipe::set(&mut recipe, assignment)
-            .map_err(|error| ApiError::invalid("set", error.context(assignment.clone())))?;
-    }
+    apply(&mut recipe, set)?;
     let suffix = (recipe["name"] == submitted["name"]).then_some("(clone)");
     if *weights {
-        let shape =
-            |recipe: Recipe| (recipe.model, recipe.lora.get().cloned().map(|lora| Lora { dropout: 0.0, ..lora }));
-        let is_same = shape(parse_recipe(&recipe)?) == shape(parse_recipe(&submitted)?);
         ensure_field(
-            is_same,
+            recipe["model"] == submitted["model"],
             "set",
-            "the weights fit only the same `model` and `lora`; of those, only lora.dropout may change",
+            "with `weights`, the model is this experiment's own",
         )?;
-        recipe["model"] = resolved["model"].clone();
+        (recipe["model"], recipe["pretrained"]) = (parent.id().into(), true.into());
     }
-    let fill = async |sql: &Transaction<'_>, run: &Run| {
-        if *weights {
-            let parent = Run::lock(sql, &caller, &id).await?;
-            let kept = parent.0.get::<_, Option<Json<Summary>>>("summary").and_then(|summary| summary.0.kept_step);
-            let path = Checkpoints::path_of(
-                kept.unwrap_or(parent.0.get::<_, i64>("saved_step") as usize),
-                Checkpoint::WEIGHTS,
-            );
-            let stored = files::of(sql, &parent).await?.into_iter().find(|stored| stored.file.path == path);
-            let mut stored =
-                stored.ok_or_else(|| ApiError::conflict("the experiment has no checkpoint to take weights from"))?;
-            stored.file.path = RunFolder::INITIAL_WEIGHTS.into();
-            files::share(sql, run, &[stored]).await?;
-        }
-        run.tell(sql, Status::Queued, None).await
-    };
+    let fill = async |sql: &Transaction<'_>, run: &Run| run.tell(sql, Status::Queued, None).await;
     child_of(&state, &parent, recipe, suffix)?.create(&state, &caller, (&idempotency, json!(body.0)), fill).await
 }
 
 /// Extend a finished experiment
 ///
 /// A new experiment goes on from its last step, with its optimiser state, data order and metrics. The learning rate
-/// follows the schedule of the longer run.
+/// follows the schedule of the longer run, and it does not stop early.
 #[utoipa::path(request_body = ExtendRequest, responses((status = 201, body = Experiment)))]
 #[post("/api/v1/experiments/{id}/extend")]
 pub async fn extend_experiment(
@@ -104,6 +121,8 @@ pub async fn extend_experiment(
         ));
     }
     let training = &mut recipe["training"];
+    // A run that stopped early would stop again at once.
+    training["patience"] = Value::Null;
     (training["steps"], training["epochs"]) = match (body.0.steps, body.0.epochs, training["epochs"].as_i64()) {
         (Some(more @ 1..), None, _) => (json!(step.saturating_add(more.into())), Value::Null),
         (None, Some(more @ 1..), Some(epochs)) => (Value::Null, json!(epochs + i64::from(more))),
@@ -116,7 +135,12 @@ pub async fn extend_experiment(
         let parent = Run::lock(sql, &caller, &id).await?;
         // Without recipe.yaml, the engine takes the new recipe for the folder's own.
         let mut stored = files::of(sql, &parent).await?;
-        stored.retain(|stored| RunFile::is_state(&stored.file.path) && stored.file.path != RunFolder::RECIPE);
+        let is_inherited = |path: &str| RunFile::is_in(path, &[RunFolder::BASE, RunFolder::START]);
+        stored.retain(|stored| {
+            RunFile::is_state(&stored.file.path)
+                && stored.file.path != RunFolder::RECIPE
+                && !is_inherited(&stored.file.path)
+        });
         files::share(sql, run, &stored).await?;
         for copy in [
             "INSERT INTO updates SELECT $1, number, kind, step, time, data FROM updates WHERE experiment = $2 AND step IS NOT NULL",

@@ -92,7 +92,8 @@ pub async fn import_run(
         sql.run("UPDATE experiments SET error = $2 WHERE number = $1", &[&run.number(), &error]).await?;
         run.move_to(sql, status, error).await
     };
-    let draft = Draft { recipe: parse_recipe(&submitted)?, submitted, options: options.0, parent: None };
+    let draft =
+        Draft { recipe: parse_recipe(&submitted)?, submitted, options: options.0, parent: None, inheritance: None };
     // Dropping the blobs removes those that were not claimed, as after a refusal or a repeat.
     draft.create(&state, &caller, (&idempotency, request), fill).await
 }

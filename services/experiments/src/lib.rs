@@ -9,12 +9,15 @@ mod create;
 mod derive;
 mod devices;
 mod files;
+mod h2o;
 mod import;
+mod inherit;
 mod lifecycle;
 mod live;
 mod metrics;
 mod queue;
 mod secrets;
+mod sweeps;
 mod updates;
 
 use std::{net::SocketAddr, path::PathBuf};
@@ -98,6 +101,8 @@ pub fn public_routes(routes: &mut ServiceConfig) {
         .service(browse::list_experiments)
         .service(check::check_recipe)
         .service(import::import_run)
+        .service(h2o::import_config)
+        .service(derive::evaluate_model)
         .service(compare::compare_experiments)
         .service(control::act_on_experiments)
         .service(browse::get_experiment)
@@ -116,6 +121,10 @@ pub fn public_routes(routes: &mut ServiceConfig) {
         .service(files::download_file)
         .service(files::list_checkpoints)
         .service(files::list_predictions)
+        .service(sweeps::create_sweep)
+        .service(sweeps::list_sweeps)
+        .service(sweeps::get_sweep)
+        .service(sweeps::delete_sweep)
         .service(devices::list_devices)
         .service(secrets::list_secrets)
         .service(secrets::set_secret)

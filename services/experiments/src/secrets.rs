@@ -5,6 +5,7 @@ use actix_web::{
     web::{Json, Path},
 };
 use luthier_api::{Page, PageQuery, Role, Secret, SecretValue};
+use luthier_fetch::data::Credentials;
 use luthier_platform::{ApiError, ApiResult, Body, Caller, Found, Paging, Query, Sql, ensure_field, ensure_word};
 use tokio_postgres::Row;
 
@@ -35,11 +36,8 @@ pub async fn reveal_secret(state: State, caller: Caller, id: Path<String>) -> Ap
     reveal(&state, &caller.project, Some(&id)).await.map(Json)
 }
 
-/// A secret may hold other services' credentials too, which must not go to the Hub.
-pub async fn hub_token(state: &State, project: &str, name: Option<&str>) -> ApiResult<Option<String>> {
-    Ok(reveal(state, project, name)
-        .await?
-        .and_then(|secret| luthier_fetch::data::Credentials::parse(&secret).hub_token()))
+pub async fn credentials(state: &State, project: &str, name: Option<&str>) -> ApiResult<Credentials> {
+    Ok(reveal(state, project, name).await?.map(|secret| Credentials::parse(&secret)).unwrap_or_default())
 }
 
 /// Set a secret

@@ -67,6 +67,8 @@ async fn record(sql: &impl Sql, experiment: i64, events: &[Event]) -> ApiResult<
     let (mut latest, mut validation_loss, mut evaluated) = (None, None, Vec::new());
     let log = |level, message: &str| Update::Log { level, message: message.into() };
     for event in events {
+        let (step, named) = event.points();
+        named.iter().for_each(|(name, value)| points.add(name, step as i64, *value));
         match *event {
             Event::Note { ref message } => updates.push(log(Level::Info, message)),
             Event::Warning { ref message } => updates.push(log(Level::Warning, message)),
@@ -74,23 +76,14 @@ async fn record(sql: &impl Sql, experiment: i64, events: &[Event]) -> ApiResult<
                 updates.extend(event.describe_start().map(|line| log(Level::Info, &line)));
                 updates.push(Update::Started { step: step as i64, steps: steps as i64 });
             }
-            Event::Step { step, epoch, loss, learning_rate, gradient_norm, tokens, seconds } => {
-                let (step, speed) = (step as i64, tokens as f64 / seconds.max(1e-9));
-                for (name, value) in [
-                    ("loss", loss),
-                    ("learning_rate", learning_rate),
-                    ("gradient_norm", gradient_norm),
-                    ("tokens_per_second", speed),
-                ] {
-                    points.add(name, step, value);
-                }
+            Event::Step { step, epoch, loss, learning_rate, gradient_norm, tokens, seconds, .. } => {
+                let step = step as i64;
                 step_seconds =
                     Some(step_seconds.map_or(seconds, |smoothed| smoothed + SMOOTHING * (seconds - smoothed)));
                 latest = Some((step, loss));
                 updates.push(Update::Step { step, epoch, loss, learning_rate, gradient_norm, tokens, seconds });
             }
             Event::Evaluated { step, ref scores } => {
-                scores.iter().for_each(|(name, score)| points.add(&format!("validation_{name}"), step as i64, *score));
                 validation_loss = scores.get("loss").copied();
                 evaluated.push(step as i64);
                 updates.push(Update::Evaluated { step: step as i64, scores: scores.clone() });

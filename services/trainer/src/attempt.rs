@@ -8,8 +8,10 @@ use luthier_api::{
     Client, Problem,
     worker::{ATTEMPT_HEADER, Assignment, Claim, Ending, STALE},
 };
+use luthier_fetch::{Network, data::Credentials};
+use luthier_integrations::Integrations;
 use luthier_platform::server::{STOPPING, register};
-use luthier_protocol::{Failure, RunFolder};
+use luthier_protocol::{BadInput, Failure, RunFolder};
 use prometheus_client::metrics::counter::Counter;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -87,8 +89,15 @@ impl Attempt<'_> {
                 return Ok(Ending::Stopped);
             };
             let (request, _held) = staged?;
-            let ending = engine.supervise(self, request, &mut has_started).await;
+            let (credentials, network) = (
+                Credentials(self.assignment.credentials.clone()),
+                Network::new(self.worker.settings.allow_network.clone()),
+            );
+            let integrations =
+                Integrations::start(&request.recipe, &self.assignment.experiment, credentials, network).bad_input()?;
+            let ending = engine.supervise(self, request, &integrations, &mut has_started).await;
             engine.end().await;
+            integrations.finish().await.iter().try_for_each(|warning| self.spool.warn(warning))?;
             ending
         };
         let ending = work.await.unwrap_or_else(|error| Ending::Failed(Failure::from(&error)));

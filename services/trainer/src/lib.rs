@@ -68,6 +68,9 @@ pub struct Settings {
     /// Folders in which a recipe may name a model, separated by commas
     #[arg(long, env = "LUTHIER_ALLOW_FOLDER", value_delimiter = ',', value_name = "DIR")]
     allow_folder: Vec<PathBuf>,
+    /// Private addresses that a judge or an MLflow server may have, such as 10.0.0.0/8, separated by commas
+    #[arg(long, env = "LUTHIER_ALLOW_NETWORK", value_delimiter = ',', value_parser = luthier_fetch::network::parse, value_name = "CIDR")]
+    allow_network: Vec<ipnet::IpNet>,
     /// Where every worker on this host keeps its devices' locks
     #[arg(long, env = "LUTHIER_LOCK_DIR", default_value = "/tmp", value_name = "DIR")]
     lock_dir: PathBuf,

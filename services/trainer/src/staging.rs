@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use luthier_api::{Content, ContentQuery, DatasetFile, FileQuery, RunFile, Transfer};
-use luthier_fetch::{Model, Source};
+use luthier_fetch::{ServerModels, Source, Whole};
 use luthier_protocol::{BadInput, Checkpoints, Held, Supervision, TrainRequest};
-use luthier_recipe::{Data, DeviceChoice};
+use luthier_recipe::{Data, DeviceChoice, Recipe};
 use luthier_tables::{Input, Inputs};
 use reqwest::Method;
 use tokio::{fs, task::spawn_blocking};
@@ -19,10 +19,10 @@ const HUB_TRIES: u32 = 4;
 pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     let mut recipe = luthier_recipe::from_value(attempt.assignment.recipe.clone()).bad_input()?;
     // A folder that this worker may not read may be open to another.
-    let source = Source::new(&recipe.model, &attempt.worker.settings.allow_folder)?;
-    let ((model, model_entry), (inputs, mut held), ()) =
-        tokio::try_join!(model(attempt, source), inputs(attempt, &recipe.data), restore(attempt))?;
-    held.extend(model_entry);
+    Source::new(&recipe.model, &attempt.worker.settings.allow_folder)?;
+    let model = async { restore(attempt).await.map(|()| model(attempt, &recipe))?.await };
+    let ((model, model_entries), (inputs, mut held)) = tokio::try_join!(model, inputs(attempt, &recipe.data))?;
+    held.extend(model_entries);
     let cache = attempt.worker.cache.clone();
     spawn_blocking(move || {
         cache.trim().inspect_err(|error| tracing::warn!(cause = format!("{error:#}"), "cannot trim the cache"))
@@ -36,7 +36,8 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     Ok((
         TrainRequest {
             recipe,
-            base: model.folder,
+            model: model.folders,
+            base_name: model.base_name,
             inputs,
             cache: attempt.worker.cache.clone(),
             output: "run".into(),
@@ -46,12 +47,17 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     ))
 }
 
-async fn model(attempt: &Attempt<'_>, source: Source) -> Result<(Model, Option<Held>)> {
-    let mut tries = 0;
+async fn model(attempt: &Attempt<'_>, recipe: &Recipe) -> Result<(Whole, Vec<Held>)> {
+    let (Attempt { worker, assignment, .. }, mut tries) = (attempt, 0);
+    let models = ServerModels {
+        cache: worker.cache.clone(),
+        allowed: worker.settings.allow_folder.clone(),
+        project: assignment.project.clone(),
+        token: assignment.hub_token.clone(),
+    };
     loop {
-        let (cache, source) = (attempt.worker.cache.clone(), source.clone());
-        let (project, token) = (attempt.assignment.project.clone(), attempt.assignment.hub_token.clone());
-        let mut fetch = spawn_blocking(move || source.fetch(&cache, &project, token.as_deref(), true));
+        let (models, recipe, run) = (models.clone(), recipe.clone(), attempt.run_folder());
+        let mut fetch = spawn_blocking(move || models.find(&recipe, &run, true));
         let fetched = match tokio::time::timeout(Duration::from_secs(2), &mut fetch).await {
             Ok(fetched) => fetched,
             Err(_) => attempt.spool.note("downloading the model").map(|()| fetch)?.await,

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use luthier_api::worker::Ending;
+use luthier_integrations::Integrations;
 use luthier_protocol::{Event, Request, Status, TrainRequest, launch};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
@@ -39,6 +40,7 @@ impl Engine {
         &mut self,
         attempt: &Attempt<'_>,
         request: TrainRequest,
+        integrations: &Integrations,
         has_started: &mut bool,
     ) -> Result<Ending> {
         let (output, errors) =
@@ -76,8 +78,18 @@ impl Engine {
             };
             alive = Instant::now();
             let Some(line) = line else { bail!(launch::cause_of_death(self.child.wait().await?)) };
-            match Event::parse(&line)? {
+            let event = Event::parse(&line)?;
+            integrations.observe(&event).iter().try_for_each(|warning| attempt.spool.warn(warning))?;
+            match event {
                 Event::Ready { .. } | Event::Working => {}
+                Event::Judge { model, prompts } => {
+                    let replies = attempt.stop.run_until_cancelled(integrations.judge(&model, &prompts)).await;
+                    if replies.is_none() {
+                        self.send(&Request::Stop).await;
+                    }
+                    self.send(&Request::Judged { replies: replies.unwrap_or_default() }).await;
+                    alive = Instant::now();
+                }
                 Event::Checkpoint { .. } => {
                     attempt.uploader.offer(Snapshot::take(attempt)?);
                     self.send(&Request::Proceed).await;

@@ -9,6 +9,7 @@ use luthier_tensors::random::{hash, hash_name};
 pub struct Order {
     rows: usize,
     batch_size: usize,
+    pub steps_per_epoch: usize,
     shuffle_seed: Option<u64>,
     /// The epoch that was last asked for, and its rows.
     current: Option<(usize, Vec<usize>)>,
@@ -17,16 +18,18 @@ pub struct Order {
 impl Order {
     pub fn new(rows: usize, training: &Training) -> Self {
         let shuffle_seed = training.shuffle.then(|| hash(&[training.seed, hash_name("order")]));
-        Self { rows, batch_size: training.batch_size, shuffle_seed, current: None }
-    }
-
-    pub fn steps_per_epoch(&self) -> usize {
-        self.rows.div_ceil(self.batch_size)
+        Self {
+            rows,
+            batch_size: training.batch_size,
+            steps_per_epoch: training.steps_per_epoch(rows),
+            shuffle_seed,
+            current: None,
+        }
     }
 
     /// `step` counts from 0. An epoch's last batch may be short.
     pub fn batch(&mut self, step: usize) -> &[usize] {
-        let (epoch, first) = (step / self.steps_per_epoch(), step % self.steps_per_epoch() * self.batch_size);
+        let (epoch, first) = (step / self.steps_per_epoch, step % self.steps_per_epoch * self.batch_size);
         self.current.take_if(|(known, _)| *known != epoch);
         let (_, rows) = self.current.get_or_insert_with(|| {
             let mut rows: Vec<_> = (0..self.rows).collect();
@@ -49,7 +52,7 @@ pub struct PassLimits {
 impl PassLimits {
     /// Longest first, each into the first pass that has room.
     pub fn pack<T>(self, mut sequences: Vec<T>, length: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
-        sequences.sort_by_key(|sequence| Reverse(length(sequence)));
+        sequences.sort_by_cached_key(|sequence| Reverse(length(sequence)));
         let mut passes: Vec<(usize, Vec<T>)> = Vec::new();
         for sequence in sequences {
             let tokens = length(&sequence);
@@ -81,7 +84,7 @@ mod tests {
         fn each_epoch_has_every_row_once_wherever_it_resumes(rows in 1..40usize, batch_size in 1..12usize, seed: u64) {
             let training = Training { batch_size, seed, ..Training::default() };
             let mut order = Order::new(rows, &training);
-            let steps = order.steps_per_epoch();
+            let steps = order.steps_per_epoch;
             let batches: Vec<_> = (0..3 * steps).map(|step| order.batch(step).to_vec()).collect();
             for (step, batch) in batches.iter().enumerate() {
                 prop_assert_eq!(&Order::new(rows, &training).batch(step).to_vec(), batch);

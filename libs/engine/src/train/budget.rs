@@ -1,11 +1,11 @@
 //! Sizes the passes, and refuses a run that would not fit in memory or on disk.
 
 use anyhow::Result;
-use luthier_arch::{Footprint, Workload};
+use luthier_arch::{DecoderConfig, Footprint};
 use luthier_protocol::{RunFolder, atomic::ensure_room};
-use luthier_recipe::Training;
+use luthier_recipe::{Recipe, Task};
 use luthier_tensors::device::is_fused;
-use luthier_weights::{AdapterConfig, BaseModel};
+use luthier_weights::Plan;
 
 use super::{batches::PassLimits, job::Job};
 use crate::hardware::Hardware;
@@ -21,28 +21,17 @@ pub struct Budget {
 
 impl Budget {
     /// Needs no data, so that a model that can never fit is refused at once.
-    pub fn new(
-        base: &BaseModel,
-        adapter: Option<&AdapterConfig>,
-        training: &Training,
-        hardware: &Hardware,
-    ) -> Result<Self> {
-        let placement = hardware.placement;
-        let work = Workload {
-            value_bytes: placement.kind.elt_size_in_bytes() as u64,
-            adapter_parameters: adapter
-                .map(|adapter| base.layout.lora_parameters(&adapter.target_modules, adapter.rank))
-                .transpose()?,
-            adapter_dropout: adapter.is_some_and(|adapter| adapter.dropout > 0.0),
-            recompute: training.recompute,
-            fused: is_fused(placement.device, placement.kind),
-            on_gpu: placement.device.is_cuda(),
+    pub fn new(recipe: &Recipe, config: &DecoderConfig, plan: &Plan, hardware: &Hardware) -> Result<Self> {
+        let luthier_models::Placement { device, kind } = hardware.placement;
+        let work =
+            plan.workload(recipe, config, kind.elt_size_in_bytes() as u64, is_fused(device, kind), device.is_cuda());
+        let footprint = Footprint::of(config, &work);
+        let advice = match (&plan.adapter, plan.quantization) {
+            (None, _) => "use LoRA, another training.optimizer, or a smaller model",
+            (_, None) => "set `quantization: nf4`, or use a smaller model",
+            _ => "use a smaller model",
         };
-        let footprint = Footprint::of(&base.config, &work);
-        hardware.ensure_memory(
-            footprint.fixed_bytes,
-            if adapter.is_some() { "use a smaller model" } else { "use LoRA or a smaller model" },
-        )?;
+        hardware.ensure_memory(footprint.fixed_bytes, advice)?;
         Ok(Self { footprint })
     }
 
@@ -50,17 +39,28 @@ impl Budget {
         let (footprint, training) = (&self.footprint, &job.recipe.training);
         let tokens = footprint.pass_tokens(hardware.memory()?.dependable, hardware.threads);
         let limits = PassLimits { tokens, sequences: training.micro_batch_size.get() };
-        let longest = job.train.longest_sequence();
+        let longest = if job.recipe.augmentation.random_parent > 0.0 {
+            job.labelling.max_length
+        } else {
+            job.train.longest_sequence()
+        };
+        let longest = longest * if job.recipe.task == Task::Preference { 2 } else { 1 };
         hardware.ensure_memory(footprint.peak_bytes(tokens, training.pass_rows(), longest), ADVICE)?;
 
         // A new checkpoint is whole before an old one goes, and the best one stays as well.
         let most_checkpoints = training.keep_checkpoints + 1 + usize::from(job.validation.is_some());
-        let checkpoints =
-            most_checkpoints.min(job.schedule.steps).saturating_sub(run.checkpoints().steps().len()).max(1) as u64;
-        ensure_room(
-            run.path(),
-            checkpoints * footprint.checkpoint_bytes() + footprint.trained_parameters * 4 + SMALL_FILE_BYTES,
-        )?;
+        let interval =
+            training.checkpoint_every.or(job.recipe.evaluation.every).filter(|_| job.recipe.evaluation.checkpoint);
+        let checkpoints = most_checkpoints
+            .min(job.schedule.steps.div_ceil(interval.unwrap_or(1)))
+            .saturating_sub(run.checkpoints().steps().len())
+            .max(1) as u64;
+        let saved = if job.plan.adapter.is_none() && job.schedule.steps > 0 {
+            footprint.parameters
+        } else {
+            footprint.trained_parameters
+        };
+        ensure_room(run.path(), checkpoints * footprint.checkpoint_bytes() + saved * 4 + SMALL_FILE_BYTES)?;
         Ok(limits)
     }
 }

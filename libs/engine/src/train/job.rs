@@ -7,13 +7,14 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use luthier_prompts::{ChatFormat, Dataset, Preparation, Rows};
+use anyhow::{Result, bail, ensure};
+use luthier_arch::TaskHead;
+use luthier_prompts::{ChatFormat, Dataset, Labelling, Preparation, Rows};
 use luthier_protocol::{BadInput, Event, Manifest, RunFolder, Status, TrainRequest};
-use luthier_recipe::{OrNone, Recipe, Task, forbidden_changes, split_revision};
-use luthier_weights::{AdapterConfig, BaseModel};
+use luthier_recipe::{Recipe, Task, forbidden_changes, split_revision};
+use luthier_weights::{Adapter, BaseModel, Plan};
 
-use super::{Interrupted, budget::Budget, optimizer::Schedule};
+use super::{Interrupted, budget::Budget, judging, schedule::Schedule};
 use crate::{
     caller::{Caller, emit},
     hardware::Hardware,
@@ -27,12 +28,16 @@ pub struct Job {
     pub recipe: Recipe,
     pub manifest: Manifest,
     pub base: BaseModel,
-    pub adapter: Option<AdapterConfig>,
+    /// The adapter that training goes on from.
+    pub start: Option<Adapter>,
+    pub plan: Plan,
+    pub labelling: Labelling,
     pub budget: Budget,
     pub train: Rows,
     pub validation: Option<Validation>,
     pub schedule: Schedule,
-    pub warnings: Vec<String>,
+    /// For the log, at each start.
+    pub remarks: Vec<Event>,
 }
 
 pub struct Validation {
@@ -42,85 +47,105 @@ pub struct Validation {
 
 impl Job {
     pub fn prepare(
-        mut request: TrainRequest,
+        request: TrainRequest,
         hardware: &Hardware,
         run: &RunFolder,
         caller: &Caller,
     ) -> Result<(Self, ChatFormat)> {
-        let base = BaseModel::open(&request.base).bad_input()?;
-        let adapter = adapter_config(&mut request.recipe, &base).bad_input()?;
-        let budget = Budget::new(&base, adapter.as_ref(), &request.recipe.training, hardware)?;
-        match Self::with_data(request, base, adapter, budget, run, caller) {
-            Err(error) if error.is::<Interrupted>() => bail!("stopped before the first step, while reading the data"),
-            prepared => prepared.bad_input(),
-        }
-    }
+        let (base, start) = BaseModel::open_with_adapter(&request.model).bad_input()?;
+        // Tried before the data is read, so that what can never work is refused at once.
+        let (mut recipe, mut config) = (request.recipe.clone(), base.config.clone());
+        config.task_head = recipe.task.has_head().then(|| TaskHead::unnamed(1));
+        let plan =
+            Plan::new(&mut recipe, &config, start.as_ref().map(|start| &start.config), &base.replaced).bad_input()?;
+        Budget::new(&recipe, &config, &plan, hardware)?;
 
-    fn with_data(
-        TrainRequest { mut recipe, inputs, cache, supervision, .. }: TrainRequest,
-        base: BaseModel,
-        mut adapter: Option<AdapterConfig>,
-        budget: Budget,
-        run: &RunFolder,
-        caller: &Caller,
-    ) -> Result<(Self, ChatFormat)> {
         // A run that failed before saving anything has nothing to mix with, and its recipe is often what must change.
-        let is_void = run.summary()?.is_some_and(|summary| summary.status == Status::Failed)
+        let is_void = run.summary().bad_input()?.is_some_and(|summary| summary.status == Status::Failed)
             && run.checkpoints().steps().is_empty();
-        let saved = run.manifest()?.filter(|_| !is_void);
+        let saved = run.manifest().bad_input()?.filter(|_| !is_void);
         let created =
             saved.as_ref().map_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64, |manifest| manifest.created);
-        recipe.data.resolve_max_length(base.config.context)?;
-
-        let noted = Cell::new(Instant::now());
-        let on_progress = &|name: &str, rows: usize| {
-            if rows > 0 && noted.get().elapsed() >= NOTE_INTERVAL {
-                noted.set(Instant::now());
-                emit(&Event::Note { message: format!("tokenising {name}: {rows} rows so far") });
-            }
-            if caller.wants_stop() { bail!(Interrupted) } else { Ok(()) }
+        let dataset = match read_data(&request, &base, created, caller) {
+            Err(error) if error.is::<Interrupted>() => bail!("stopped before the first step, while reading the data"),
+            dataset => dataset.bad_input()?,
         };
-        let (vocabulary, now) = (base.config.vocabulary, Some(created));
-        let Dataset { format, train, validation, mut warnings, hash, .. } = Preparation {
-            recipe: &recipe,
-            inputs: &inputs,
-            base: &base.folder,
-            vocabulary,
-            now,
-            cache: &cache,
-            on_progress,
+        let is_supervised = request.supervision.is_some();
+        let (job, format) = Self::settle(request, (base, start), dataset, created, hardware, run).bad_input()?;
+        job.ensure_same_run(run, saved, is_supervised).bad_input().map(|()| (job, format))
+    }
+
+    fn settle(
+        TrainRequest { mut recipe, base_name, .. }: TrainRequest,
+        (mut base, mut start): (BaseModel, Option<Adapter>),
+        Dataset { format, labelling, targets, train, validation, mut warnings, hash, .. }: Dataset,
+        created: i64,
+        hardware: &Hardware,
+        run: &RunFolder,
+    ) -> Result<(Self, ChatFormat)> {
+        recipe.data.max_length = Some(labelling.max_length);
+        let head = targets.head(&mut recipe, base.config.task_head.as_ref())?;
+        if base.config.task_head.as_ref().zip(head.as_ref()).is_some_and(|(old, new)| old.labels != new.labels) {
+            warnings.push(
+                "the model's head has other labels than this run, or another order, so a new head is trained".into(),
+            );
         }
-        .run()?;
-        if !format.base_knows_end && adapter.is_some() && recipe.task == Task::Chat {
+        ensure!(recipe.pretrained || start.is_none(), "pretrained: random weights cannot start from an adapter");
+        base.reshape(labelling.vocabulary, head)?;
+        if !recipe.pretrained {
+            base.randomise(recipe.training.seed);
+        }
+        let mut plan = Plan::new(&mut recipe, &base.config, start.as_ref().map(|start| &start.config), &base.replaced)?;
+        let budget = Budget::new(&recipe, &base.config, &plan, hardware)?;
+        base.quantization = plan.quantization;
+        if start.as_ref().is_none_or(|start| start.config.extras.quantization.is_none()) {
+            // What is trained is never quantised, unless the starting model had it so.
+            base.replaced.extend(plan.trained.iter().map(|tensor| tensor.name.clone()));
+        }
+        let base_hash = Path::new(&base_name).is_absolute().then(|| base.hash()).transpose()?;
+        let manifest = Manifest::new(created, hash, base_hash.clone(), start.as_ref().map(Adapter::hash).transpose()?);
+        if let Some(adapter) = &mut plan.adapter {
+            let is_own = run.path().join(RunFolder::BASE).canonicalize().is_ok_and(|own| own == base.folder);
+            let (name, revision) = split_revision(if is_own { RunFolder::BASE_FROM_MODEL } else { &base_name });
+            (adapter.base_model_name_or_path, adapter.revision, adapter.extras.base_hash) =
+                (name.into(), revision.map(Into::into), base_hash);
+        } else if let Some(start) = start.take() {
+            base.merge(start);
+        }
+
+        let trains_head = plan.trained.iter().any(|tensor| base.layout.is_named(&tensor.name, "head"));
+        if !format.base_knows_end && !trains_head && recipe.task == Task::Chat && !recipe.only_evaluates() {
             warnings.push(format!(
-                "answers end with {}, which the base model may never have been trained to write, and LoRA cannot change its \
-                 embedding; if answers run on, train the model's instruct version, or set `lora: none`",
+                "answers end with {}, which the base model may never have been trained to write, and its embedding is frozen; \
+                 if answers run on, train the model's instruct version, or set `lora.unfreeze: [embed, head]`",
                 format.end_token()
             ));
         }
-
-        let steps_per_epoch = train.count().div_ceil(recipe.training.batch_size);
-        let schedule = Schedule::resolve(&mut recipe, steps_per_epoch);
-        if recipe.training.warmup_steps >= Some(schedule.steps) {
+        let schedule = Schedule::resolve(&mut recipe, train.count());
+        if recipe.training.warmup_steps >= Some(schedule.steps.max(1)) && !recipe.only_evaluates() {
             warnings.push(format!(
                 "the warm-up lasts for all {} steps, so the learning rate never reaches its peak",
                 schedule.steps
             ));
         }
-        let validation =
-            validation.map(|rows| Validation { rows, every: *recipe.evaluation.every.get_or_insert(steps_per_epoch) });
-        let base_hash = Path::new(&recipe.model).is_absolute().then(|| base.hash()).transpose()?;
-        adapter.iter_mut().for_each(|adapter| adapter.base_hash.clone_from(&base_hash));
-        let manifest = Manifest::new(created, hash, base_hash);
-        let job = Self { recipe, manifest, base, adapter, budget, train, validation, schedule, warnings };
-        job.ensure_same_run(run, saved, supervision.is_some()).map(|()| (job, format))
+        let validation = validation.zip(recipe.evaluation.every).map(|(rows, every)| Validation { rows, every });
+        if let Some((judge, validation)) = recipe.evaluation.judge.as_ref().zip(validation.as_ref()) {
+            judging::check(judge, &validation.rows)?;
+        }
+        let notes = targets.describe().map(|message| Event::Note { message });
+        let remarks = warnings.into_iter().map(|message| Event::Warning { message }).chain(notes).collect();
+        Ok((
+            Self { recipe, manifest, base, start, plan, labelling, budget, train, validation, schedule, remarks },
+            format,
+        ))
     }
 
     fn ensure_same_run(&self, run: &RunFolder, saved: Option<Manifest>, is_supervised: bool) -> Result<()> {
         let Some(manifest) = saved else { return Ok(()) };
         // A run that is being extended has no recipe yet.
         let mut recipe = run.recipe()?.unwrap_or_else(|| self.recipe.clone());
-        if manifest.base_hash.is_some() && manifest.base_hash == self.manifest.base_hash {
+        let [old, new] = [&manifest, &self.manifest].map(|manifest| [&manifest.base_hash, &manifest.start_hash]);
+        if old == new && new.iter().any(|hash| hash.is_some()) {
             // The same model, wherever its folder is now.
             recipe.model.clone_from(&self.recipe.model);
         }
@@ -128,7 +153,7 @@ impl Job {
         if manifest.data_hash != self.manifest.data_hash {
             changes.push("the training or validation tokens differ".into());
         }
-        if manifest.base_hash != self.manifest.base_hash {
+        if old != new {
             changes.push("the base model's files differ".into());
         }
         let advice = match is_supervised {
@@ -142,18 +167,16 @@ impl Job {
     }
 }
 
-fn adapter_config(recipe: &mut Recipe, base: &BaseModel) -> Result<Option<AdapterConfig>> {
-    let OrNone::Some(lora) = &mut recipe.lora else { return Ok(None) };
-    let target_modules = lora.targets.get_or_insert_with(|| base.layout.target_names()).clone();
-    base.layout.targeted(&target_modules).context("lora.targets")?;
-    let (name, revision) = split_revision(&recipe.model);
-    Ok(Some(AdapterConfig {
-        base_model_name_or_path: name.into(),
-        revision: revision.map(Into::into),
-        rank: lora.rank,
-        alpha: lora.resolve_alpha(),
-        dropout: lora.dropout,
-        target_modules,
-        base_hash: None,
-    }))
+fn read_data(request: &TrainRequest, base: &BaseModel, created: i64, caller: &Caller) -> Result<Dataset> {
+    let noted = Cell::new(Instant::now());
+    let on_progress = &|name: &str, rows: usize| {
+        if rows > 0 && noted.get().elapsed() >= NOTE_INTERVAL {
+            noted.set(Instant::now());
+            emit(&Event::Note { message: format!("tokenising {name}: {rows} rows so far") });
+        }
+        if caller.wants_stop() { bail!(Interrupted) } else { Ok(()) }
+    };
+    let TrainRequest { recipe, inputs, cache, model, .. } = request;
+    Preparation { recipe, inputs, folder: model.format(), config: &base.config, now: Some(created), cache, on_progress }
+        .run()
 }

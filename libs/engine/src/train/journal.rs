@@ -9,11 +9,13 @@ use std::{
 use anyhow::{Context, Result};
 use luthier_protocol::Event;
 
+use super::tensorboard::Board;
 use crate::caller::emit;
 
 pub struct Journal {
     file: File,
     path: PathBuf,
+    board: std::cell::RefCell<Option<Board>>,
 }
 
 impl Journal {
@@ -23,12 +25,29 @@ impl Journal {
             let file = OpenOptions::new().create(true).append(true).open(&path)?;
             file.set_len(length.min(file.metadata()?.len())).map(|()| file)
         };
-        Ok(Self { file: open().with_context(|| format!("cannot write {}", path.display()))?, path })
+        Ok(Self { file: open().with_context(|| format!("cannot write {}", path.display()))?, path, board: None.into() })
+    }
+
+    /// From now on the metrics also go to TensorBoard's files in `folder`, which begin with those so far.
+    pub fn mirror_to(&self, folder: &std::path::Path, created: i64) -> Result<()> {
+        self.board.replace(self.unless_failed(Board::replay(&self.path, folder, created))?);
+        Ok(())
+    }
+
+    /// A tracker's failure never fails a run.
+    fn unless_failed(&self, board: Result<Board>) -> Result<Option<Board>> {
+        let warn =
+            |error| self.record(&Event::Warning { message: format!("TensorBoard gets no more metrics: {error:#}") });
+        board.map(Some).or_else(|error| warn(error).map(|()| None))
     }
 
     pub fn record(&self, event: &Event) -> Result<()> {
         emit(event);
-        self.record_quietly(event)
+        self.record_quietly(event)?;
+        if let Some(mut board) = self.board.take() {
+            self.board.replace(self.unless_failed(board.record(event).map(|()| board))?);
+        }
+        Ok(())
     }
 
     pub fn record_quietly(&self, event: &Event) -> Result<()> {

@@ -1,14 +1,21 @@
 //! A training run, from the request to the summary.
 
+mod augment;
 mod batches;
 mod budget;
+mod evaluation;
 mod job;
 mod journal;
+mod judging;
 mod objective;
 mod optimizer;
+mod passes;
+mod reference;
 mod results;
-mod sequences;
+mod rules;
+mod schedule;
 mod start;
+mod tensorboard;
 mod trainer;
 
 use std::{fs, time::Instant};
@@ -48,19 +55,25 @@ fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<S
         hardware.ensure_memory((gib * f64::from(1 << 30)) as u64, "that is what resources.memory_gib asks for")?;
     }
     let (job, format) = Job::prepare(request, &hardware, run, caller)?;
-    if let Some(summary) = run.summary()?.filter(|summary| summary.status == Status::Succeeded && run.model().exists())
+    if let Some(summary) = run
+        .summary()?
+        .filter(|summary| summary.status == Status::Succeeded && (run.model().exists() || summary.steps == 0))
     {
         if run.recipe()?.is_some_and(|saved| saved.model != job.recipe.model) {
             // The base model's folder has moved.
-            job.adapter.iter().try_for_each(|adapter| adapter.save_config(&run.model(), &job.base))?;
+            job.plan
+                .adapter
+                .iter()
+                .filter(|_| summary.steps > 0)
+                .try_for_each(|adapter| adapter.save_config(&run.model(), &job.base))?;
             run.write_recipe(&job.recipe)?;
         }
         emit(&Event::Note { message: "this run has already finished".into() });
         return Ok(summary);
     }
 
-    let mut trainer = Trainer::start(&job, format, &hardware, run, caller, start)?;
-    let outcome = luthier_tensors::catch(|| match trainer.train() {
+    let (mut trainer, checkpoint) = Trainer::start(&job, format, &hardware, run, caller, start)?;
+    let outcome = luthier_tensors::catch(|| match trainer.catch_up(checkpoint).and_then(|()| trainer.train()) {
         Err(error) if error.is::<Interrupted>() => trainer.pause(),
         // By then the last checkpoint and the kept model are both saved.
         trained => trained

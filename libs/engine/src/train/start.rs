@@ -3,15 +3,24 @@
 use std::{rc::Rc, time::Instant};
 
 use anyhow::Result;
-use luthier_models::{Decoder, Lora};
+use luthier_models::{Decoder, Lora, Parameter, Placement};
 use luthier_prompts::ChatFormat;
-use luthier_protocol::{BadInput, Environment, Event, Progress, RunFolder};
+use luthier_protocol::{Checkpoint, Environment, Event, RunFolder};
 use luthier_tensors::device::is_fused;
 
-use super::{batches::Order, job::Job, journal::Journal, optimizer::Optimizer, trainer::Trainer};
+use super::{
+    batches::{Order, PassLimits},
+    job::Job,
+    journal::Journal,
+    objective,
+    optimizer::Optimizer,
+    reference::Reference,
+    trainer::Trainer,
+};
 use crate::{caller::Caller, hardware::Hardware, model::Model};
 
 impl<'a> Trainer<'a> {
+    /// The model has its starting weights until [`Self::catch_up`] is given the checkpoint.
     pub fn start(
         job: &'a Job,
         format: ChatFormat,
@@ -19,50 +28,22 @@ impl<'a> Trainer<'a> {
         run: &'a RunFolder,
         caller: &'a Caller,
         start: Instant,
-    ) -> Result<Self> {
-        let (footprint, limits) = (&job.budget.footprint, job.budget.plan(job, hardware, run)?);
-        let (placement, settings) = (hardware.placement, &job.recipe.training);
-        let environment = Environment {
-            build: format!(
-                "{}+{:.16}",
-                env!("CARGO_PKG_VERSION"),
-                blake3::hash(&std::fs::read("/proc/self/exe")?).to_string()
-            ),
-            device: hardware.device_name(),
-            cpu: Hardware::cpu_name()?,
-            threads: hardware.threads,
-            precision: hardware.precision,
-            fused_kernels: is_fused(placement.device, placement.kind),
-            recompute: settings.recompute,
-            pass_tokens: limits.tokens,
-            pass_rows: limits.sequences,
-        };
-        let (decoder, mut parameters) = Decoder::load(&job.base, placement, job.adapter.is_none())?;
-        let mut adapter = None;
-        if let Some(config) = &job.adapter {
-            let (lora, lora_parameters) = Lora::new(config, &job.base.layout, placement, settings.seed)?;
-            (adapter, parameters) = (Some(Rc::new(lora)), lora_parameters);
-        }
-        let optimizer = Optimizer::new(parameters, settings);
+    ) -> Result<(Self, Option<Checkpoint>)> {
+        let (footprint, limits, settings) =
+            (&job.budget.footprint, job.budget.plan(job, hardware, run)?, &job.recipe.training);
+        let (environment, (model, parameters)) =
+            (environment(job, hardware, limits)?, load(job, format, hardware.placement)?);
 
-        let mut events: Vec<_> =
-            job.warnings.iter().map(|message| Event::Warning { message: message.clone() }).collect();
-        let mut progress = Progress::default();
-        if let Some(checkpoint) = run.checkpoints().newest(|message| events.push(Event::Warning { message }))? {
-            optimizer.restore(&checkpoint)?;
-            let message = format!(
-                "resuming after step {}, {}",
-                checkpoint.progress.step,
-                environment.likeness_to(&checkpoint.environment)
-            );
-            events.push(Event::Note { message });
-            progress = checkpoint.progress;
+        let mut events = job.remarks.clone();
+        let checkpoint = run.checkpoints().newest(|message| events.push(Event::Warning { message }))?;
+        if let Some(Checkpoint { progress, environment: earlier, .. }) = &checkpoint {
+            events.push(Event::Note {
+                message: format!("resuming after step {}, {}", progress.step, environment.likeness_to(earlier)),
+            });
             // A kill may have come between the save and its pruning.
             run.checkpoints().prune(settings.keep_checkpoints, progress.best.map(|best| best.step))?;
-        } else if let Some(file) = Some(run.path().join(RunFolder::INITIAL_WEIGHTS)).filter(|file| file.exists()) {
-            optimizer.restore_weights(&file).bad_input()?;
-            events.push(Event::Note { message: "starting from an earlier run's weights".into() });
         }
+        let progress = checkpoint.as_ref().map(|checkpoint| checkpoint.progress.clone()).unwrap_or_default();
         events.push(Event::Started {
             step: progress.step,
             steps: job.schedule.steps,
@@ -74,24 +55,72 @@ impl<'a> Trainer<'a> {
         });
         run.begin(&job.manifest, &job.recipe)?;
         let journal = Journal::open(run.events(), progress.events_bytes)?;
+        if job.recipe.tracking.tensorboard {
+            journal.mirror_to(&run.path().join(RunFolder::TENSORBOARD), job.manifest.created)?;
+        }
         events.iter().try_for_each(|event| journal.record(event))?;
 
-        let (model, order, clock) =
-            (Model { decoder, adapter, format }, Order::new(job.train.count(), settings), (start, progress.seconds));
-        Ok(Self {
+        let trainer = Self {
             job,
             run,
             caller,
             model,
-            optimizer,
+            objective: objective::of(&job.recipe, job.base.config.task_head.as_ref()),
+            optimizer: Optimizer::new(parameters, &job.recipe, &job.base.layout),
+            reference: Reference::new(job),
             journal,
             limits,
+            clock: (start, progress.seconds),
             progress,
-            evaluated: None,
-            order,
+            latest: None,
+            best: None,
+            order: Order::new(job.train.count(), settings),
             environment,
-            clock,
             last_save: Instant::now(),
-        })
+        };
+        Ok((trainer, checkpoint))
     }
+
+    pub fn catch_up(&mut self, checkpoint: Option<Checkpoint>) -> Result<()> {
+        let outcome = self.complete_reference();
+        // Even after a request to stop, since pausing writes the model.
+        checkpoint.iter().try_for_each(|checkpoint| self.optimizer.restore(checkpoint))?;
+        self.model.note_change();
+        outcome
+    }
+}
+
+fn load(job: &Job, format: ChatFormat, placement: Placement) -> Result<(Model, Vec<Parameter>)> {
+    let (decoder, mut parameters) = Decoder::load(&job.base, placement, &job.plan.trained)?;
+    let adapter = job.plan.adapter.as_ref().map(|config| match &job.start {
+        Some(start) if job.recipe.only_evaluates() => Lora::load(start, &decoder),
+        start => Lora::trained(
+            (config, &job.plan.layers),
+            start.as_ref(),
+            &decoder,
+            job.recipe.training.seed,
+            &mut parameters,
+        ),
+    });
+    let rows_share_starts =
+        job.recipe.augmentation.neftune == 0.0 && job.recipe.lora.get().is_none_or(|lora| lora.dropout == 0.0);
+    Ok((Model { adapter: adapter.transpose()?.map(Rc::new), decoder, format, rows_share_starts }, parameters))
+}
+
+fn environment(job: &Job, hardware: &Hardware, limits: PassLimits) -> Result<Environment> {
+    Ok(Environment {
+        build: format!(
+            "{}+{:.16}",
+            env!("CARGO_PKG_VERSION"),
+            blake3::hash(&std::fs::read("/proc/self/exe")?).to_string()
+        ),
+        device: hardware.device_name(),
+        cpu: Hardware::cpu_name()?,
+        threads: hardware.threads,
+        precision: hardware.precision,
+        fused_kernels: is_fused(hardware.placement.device, hardware.placement.kind),
+        recompute: job.recipe.training.recompute,
+        pass_tokens: limits.tokens,
+        pass_rows: limits.sequences,
+    })
 }

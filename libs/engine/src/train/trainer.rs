@@ -6,21 +6,26 @@ use anyhow::{Result, ensure};
 use luthier_models::Training;
 use luthier_prompts::Rows;
 use luthier_protocol::{Environment, Evaluated, Event, Failure, Progress, RunFolder};
-use luthier_tensors::random::{hash, hash_name};
-use tch::{Kind, Tensor};
+use luthier_recipe::{Metric, Precision};
 
 use super::{
     Interrupted,
     batches::{Order, PassLimits},
+    evaluation::Evaluation,
     job::Job,
     journal::Journal,
-    objective::next_token_losses,
+    objective::{Measured, Objective, Part},
     optimizer::Optimizer,
-    results::RowLosses,
-    sequences::{self, RowSequence},
+    passes::Batch,
+    reference::Reference,
 };
 use crate::{caller::Caller, model::Model};
 
+/// In fp16 the loss is scaled so that small gradients survive: by 2^16 at first, and by twice as much after this
+/// many steps without an overflow.
+const FIRST_LOSS_SCALE: i32 = 16;
+const LEAST_LOSS_SCALE: i32 = -16;
+const LOSS_SCALE_STEPS: usize = 200;
 /// The first steps after a start compile kernels and fault in memory, and do not count towards the speed.
 const UNTIMED_STEPS: usize = 3;
 
@@ -29,12 +34,15 @@ pub struct Trainer<'a> {
     pub(super) run: &'a RunFolder,
     pub(super) caller: &'a Caller,
     pub(super) model: Model,
+    pub(super) objective: Box<dyn Objective>,
     pub(super) optimizer: Optimizer,
+    pub(super) reference: Reference,
     pub(super) journal: Journal,
     pub(super) limits: PassLimits,
     pub(super) progress: Progress,
-    /// The latest evaluation's step and losses, so that the final one need not repeat it.
-    pub(super) evaluated: Option<(usize, RowLosses)>,
+    /// These two evaluations are kept, so that the final one need not repeat either.
+    pub(super) latest: Option<Evaluation>,
+    pub(super) best: Option<Evaluation>,
     pub(super) order: Order,
     pub(super) environment: Environment,
     /// When this process began the run, and the seconds that earlier ones had spent.
@@ -60,6 +68,13 @@ impl<'a> Trainer<'a> {
             }
             if step == steps {
                 return Ok(());
+            } else if let Some(patience) =
+                settings.patience.filter(|&patience| self.progress.disappointments >= patience)
+            {
+                self.journal.record(&Event::Note {
+                    message: format!("stopping early: {patience} evaluations have brought no gain"),
+                })?;
+                return self.save_checkpoint();
             }
             longest_step = longest_step.max(self.step(step >= first_step + UNTIMED_STEPS)?);
         }
@@ -67,33 +82,22 @@ impl<'a> Trainer<'a> {
 
     /// One optimiser step; gives its seconds. Nothing changes unless it completes.
     fn step(&mut self, is_timed: bool) -> Result<f64> {
-        let (start, done, settings) = (Instant::now(), self.progress.step, &self.job.recipe.training);
-        let sequences = sequences::read(&self.job.train, self.order.batch(done).iter().copied())?;
-        let tokens = sequences.iter().map(|sequence| sequence.ids().len() as u64).sum();
-        // The whole step's count, so that passes of any size add up to the same gradient.
-        let learned = sequences.iter().map(|sequence| sequence.learned().count()).sum::<usize>() as f64;
-
-        let mut parts = Vec::new();
-        for pass in self.passes(sequences) {
-            self.ensure_not_stopped()?;
-            let seed = |sequence: &RowSequence| {
-                hash(&[settings.seed, hash_name("dropout"), done as u64, sequence.row as u64, sequence.part as u64])
-            };
-            let training =
-                Training { dropout_seeds: &pass.iter().map(seed).collect::<Vec<_>>(), recompute: settings.recompute };
-            let part = next_token_losses(&self.model, &pass, Some(training)).sum / learned;
-            part.backward();
-            parts.push(part.detach());
-        }
-        let (loss, gradient_norm) =
-            (Tensor::stack(&parts, 0).sum(Kind::Double).double_value(&[]), self.optimizer.gradient_norm());
-        let (step, learning_rate) = (done + 1, self.job.schedule.rate(done));
+        let (start, done) = (Instant::now(), self.progress.step);
+        let (batch, step, learning_rate) = (self.training_batch(done)?, done + 1, self.job.schedule.rate(done));
+        let tokens = batch.passes.iter().flatten().map(Part::tokens).sum::<usize>() as u64;
+        let (rows, gradient_norm, scale) = self.gradients(&batch)?;
+        let loss = self.loss(&rows);
         ensure!(
             loss.is_finite() && gradient_norm.is_finite(),
-            Failure::diverged(&format!("the loss or its gradient is not finite at step {step} (loss {loss})"))
+            Failure::diverged(&format!(
+                "the loss or its gradient is not finite at step {step} (loss {loss}, in {})",
+                self.environment.precision
+            ))
         );
-        self.optimizer.step(step, learning_rate, gradient_norm);
+        self.optimizer.step(step, learning_rate, gradient_norm, scale);
+        self.model.note_change();
 
+        let scores = self.scores_by(self.objective.step_metrics(), &rows);
         let (seconds, progress) = (start.elapsed().as_secs_f64(), &mut self.progress);
         progress.step = step;
         progress.tokens += tokens;
@@ -103,16 +107,49 @@ impl<'a> Trainer<'a> {
             progress.timed_tokens += tokens;
             progress.timed_seconds += seconds;
         }
-        let epoch = step as f64 / self.order.steps_per_epoch() as f64;
-        self.journal.record(&Event::Step { step, epoch, loss, learning_rate, gradient_norm, tokens, seconds })?;
+        let epoch = step as f64 / self.order.steps_per_epoch as f64;
+        self.journal.record(&Event::Step {
+            step,
+            epoch,
+            loss,
+            learning_rate,
+            gradient_norm,
+            tokens,
+            seconds,
+            scores,
+        })?;
         Ok(seconds)
+    }
+
+    /// The rows' outputs, the gradient's norm, and the factor by which the parameters' gradients are too large.
+    fn gradients(&mut self, batch: &Batch) -> Result<(Vec<Measured>, f64, f64)> {
+        let (recipe, step, is_scaled) =
+            (&self.job.recipe, self.progress.step, self.environment.precision == Precision::Fp16);
+        let training = Training { recompute: recipe.training.recompute, noise: recipe.augmentation.neftune };
+        let (mut exponent, mut since) = match self.progress.loss_scale {
+            _ if !is_scaled => (0, step),
+            Some((exponent, since)) if step < since + LOSS_SCALE_STEPS => (exponent, since),
+            known => (known.map_or(FIRST_LOSS_SCALE, |(exponent, _)| exponent + 1), step),
+        };
+        loop {
+            let scale = 2f64.powi(exponent);
+            let rows = self.descend(batch, training, scale)?;
+            let norm = self.optimizer.gradient_norm() / scale;
+            if !is_scaled || norm.is_finite() || exponent == LEAST_LOSS_SCALE || !self.loss(&rows).is_finite() {
+                self.progress.loss_scale = is_scaled.then_some((exponent, since));
+                return Ok((rows, norm, scale));
+            }
+            // The step is taken again, not skipped.
+            self.optimizer.forget_gradients();
+            (exponent, since) = (exponent - 1, step);
+        }
     }
 
     /// The validation rows and how many of them to score, if this step awaits that.
     fn due_evaluation(&self) -> Option<(&'a Rows, usize)> {
         let (validation, recipe, step) = (self.job.validation.as_ref()?, &self.job.recipe, self.progress.step);
         let is_due = match step {
-            0 => recipe.evaluation.before_training,
+            0 => recipe.evaluation.before_training || recipe.only_evaluates(),
             _ => step.is_multiple_of(validation.every) || step == self.job.schedule.steps,
         };
         let most_rows =
@@ -122,15 +159,29 @@ impl<'a> Trainer<'a> {
     }
 
     fn evaluate(&mut self, rows: &Rows, count: usize) -> Result<()> {
-        let (step, losses) = (self.progress.step, self.row_losses(rows, count)?);
-        let latest = Evaluated { step, loss: losses.mean() };
-        self.journal.record(&Event::Evaluated { step, scores: self.scores(latest.loss) })?;
-        (self.progress.latest, self.evaluated) = (Some(latest), Some((step, losses)));
-        if step > 0 && self.progress.best.is_none_or(|best| latest.loss < best.loss) {
-            self.progress.best = Some(latest);
-            self.save_checkpoint()?;
+        let (step, settings) = (self.progress.step, &self.job.recipe.evaluation);
+        let evaluation = self.assess(rows, count, step)?;
+        self.journal.record(&Event::Evaluated { step, scores: evaluation.scores.clone() })?;
+        let latest = Evaluated { step, score: evaluation.scores.get(&settings.best_by.to_string()).copied() };
+        if latest.score.is_none() && step > 0 {
+            let message = format!(
+                "`{}` has no value on these rows, so this evaluation cannot be the best or stop the run",
+                settings.best_by
+            );
+            self.journal.record(&Event::Warning { message })?;
         }
-        Ok(())
+        // One that lacks its score, or a tenth of the judge's, neither wins nor disappoints.
+        let is_patchy = settings.best_by == Metric::Judge
+            && evaluation.verdicts.iter().filter(|verdict| verdict.is_err()).count() * 10 > count;
+        let competes = step > 0 && latest.score.is_some() && !is_patchy;
+        let is_best =
+            competes && settings.best_by.compare(latest.score, self.progress.best.and_then(|best| best.score)).is_lt();
+        self.progress.disappointments = if is_best { 0 } else { self.progress.disappointments + usize::from(competes) };
+        if is_best {
+            (self.progress.best, self.best) = (Some(latest), Some(evaluation.clone()));
+        }
+        (self.progress.latest, self.latest) = (Some(latest), Some(evaluation));
+        if is_best || settings.checkpoint { self.save_checkpoint() } else { Ok(()) }
     }
 
     pub fn save_checkpoint(&mut self) -> Result<()> {
@@ -144,10 +195,6 @@ impl<'a> Trainer<'a> {
         checkpoints.prune(self.job.recipe.training.keep_checkpoints, self.progress.best.map(|best| best.step))?;
         self.journal.record(&Event::Checkpoint { step: self.progress.step })?;
         self.caller.hold_still()
-    }
-
-    pub(super) fn passes(&self, sequences: Vec<RowSequence>) -> Vec<Vec<RowSequence>> {
-        self.limits.pack(sequences, |sequence| sequence.ids().len())
     }
 
     pub(super) fn ensure_not_stopped(&self) -> Result<()> {

@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, env, fs, path::PathBuf};
 
 use anyhow::anyhow;
 
-const PREFIXES: [&str; 5] = ["AWS_", "AZURE_STORAGE_", "KAGGLE_", "HF_TOKEN", "LUTHIER_DATA_URL_"];
+const PREFIXES: [&str; 7] =
+    ["MLFLOW_", "OPENAI_", "AWS_", "AZURE_STORAGE_", "KAGGLE_", "HF_TOKEN", "LUTHIER_DATA_URL_"];
 
 #[derive(Clone, Default)]
-pub struct Credentials(BTreeMap<String, String>);
+pub struct Credentials(pub BTreeMap<String, String>);
 
 impl Credentials {
     /// The user's own: from the environment, or where the Hub's and Kaggle's tools keep them.
@@ -46,6 +47,7 @@ impl Credentials {
                 "AZURE_STORAGE_CONNECTION_STRING"
             }
             _ if secret.starts_with("KGAT_") => "KAGGLE_API_TOKEN",
+            _ if secret.starts_with("sk-") => "OPENAI_API_KEY",
             _ => "HF_TOKEN",
         };
         Self([(whole.into(), secret.into())].into())
@@ -55,16 +57,15 @@ impl Credentials {
         self.get("HF_TOKEN").map(Into::into)
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&str> {
+    pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
     /// A server's answer may quote what it was sent.
-    pub(super) fn hide(&self, error: anyhow::Error) -> anyhow::Error {
-        let secrets = self
-            .0
-            .iter()
-            .filter(|(name, _)| ["KEY", "TOKEN", "STRING", "AUTHORIZATION"].iter().any(|word| name.contains(word)));
+    pub fn hide(&self, error: anyhow::Error) -> anyhow::Error {
+        let secrets = self.0.iter().filter(|(name, _)| {
+            ["KEY", "TOKEN", "PASSWORD", "STRING", "AUTHORIZATION"].iter().any(|word| name.contains(word))
+        });
         let parts = secrets.flat_map(|(_, value)| value.split([';', '&', ' ', '='])).filter(|part| part.len() >= 8);
         let message = parts.fold(format!("{error:#}"), |message, part| message.replace(part, "[secret]"));
         if error.is::<std::io::Error>() { std::io::Error::other(message).into() } else { anyhow!(message) }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use luthier_recipe::{Column, Reading, Task};
+use luthier_recipe::{Column, Reading, Task, Trees};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -30,6 +30,9 @@ impl From<Task> for Shape {
         match task {
             Task::Chat => Self::Chat,
             Task::Text => Self::Text,
+            Task::Preference => Self::Preference,
+            Task::Classification => Self::Labels,
+            Task::Regression => Self::Scores,
         }
     }
 }
@@ -51,9 +54,18 @@ impl Shape {
     /// The two that it needs most come first.
     fn roles(self) -> &'static [&'static str] {
         match self {
-            Self::Preference => {
-                &["chosen", "rejected", "prompt", "input", "system", "messages", "tools", "id", "parent_id"]
-            }
+            Self::Preference => &[
+                "chosen",
+                "rejected",
+                "rejected_prompt",
+                "prompt",
+                "input",
+                "system",
+                "messages",
+                "tools",
+                "id",
+                "parent_id",
+            ],
             Self::Chat => &["prompt", "answer", "input", "system", "messages", "tools", "id", "parent_id"],
             Self::Translation => &["source", "target"],
             Self::Labels => &["text", "label", "text_pair"],
@@ -70,6 +82,9 @@ pub struct Layout {
     pub direction: Option<(String, String)>,
     /// Whether some score shows that a comma marks decimals, as 4,75 does and 4,750 does not.
     pub has_decimal_comma: bool,
+    /// Between the texts of a role with several columns.
+    pub separator: String,
+    pub trees: Trees,
     known: HashSet<String>,
     /// Whether the roles may surprise even if every column is used.
     is_by_position: bool,
@@ -84,7 +99,7 @@ impl Layout {
         let stray_role = |shape: Shape| {
             given.taken.iter().map(|(role, _)| role).find(|role| !shape.roles().contains(&role.as_str()))
         };
-        let attempt = |shape| Self::attempt(shape, given.clone(), head, reading);
+        let attempt = |shape| Self::attempt(shape, given.clone(), head, reading, wanted.is_some());
         let columns = listed(&given.all);
         if let Some(shape) = wanted {
             if let Some(role) = stray_role(shape) {
@@ -95,7 +110,10 @@ impl Layout {
                 let other = Self::find(head, &Reading::default(), None).map(|other| match other.shape {
                     Shape::Text => ". It can be learned as plain text, with `task: text`".into(),
                     Shape::Chat => ". It holds conversations, for `task: chat`".into(),
-                    other => format!(". It holds {}", other.noun()),
+                    Shape::Preference => ". It holds preference pairs, for `task: preference`".into(),
+ Shape::Labels => ". It holds text with labels, for `task: classification`".into(),
+ Shape::Scores => ". It holds text with scores, for `task: regression`".into(),
+ other => format!(". It holds {}", other.noun()),
                 });
                 let (noun, example, other) = (shape.noun(), example.join(", "), other.unwrap_or_default());
                 format!("found no {noun} among the columns {columns}; name them in the recipe, as in `data.columns: {{{example}}}`{other}")
@@ -128,13 +146,19 @@ impl Layout {
         })
     }
 
-    fn attempt(shape: Shape, mut names: Names, head: &[Row], reading: &Reading) -> Result<Option<Self>> {
+    fn attempt(
+        shape: Shape,
+        mut names: Names,
+        head: &[Row],
+        reading: &Reading,
+        is_wanted: bool,
+    ) -> Result<Option<Self>> {
         let is_bare = names.taken.is_empty() && names.all.iter().all(|name| name.starts_with("column "));
         let is_by_position =
             is_bare || reading.columns.given().iter().any(|(_, column)| matches!(column, Column::Position(_)));
         let (values, mut direction) = (Values(head), None);
         let is_found = match shape {
-            _ if is_bare => by_content(shape, &mut names, values),
+            _ if is_bare => by_content(shape, &mut names, values, is_wanted),
             Shape::Chat => conversation(&mut names, values, reading, &mut direction)?,
             Shape::Preference => {
                 names.guess("chosen", CHOSEN)?
@@ -142,16 +166,29 @@ impl Layout {
                     && context(&mut names, values).map(|_| true)?
             }
             Shape::Translation => translation(&mut names, values, reading, &mut direction)?,
-            Shape::Labels | Shape::Scores => judged_text(shape, &mut names, values)?,
+            Shape::Labels | Shape::Scores => judged_text(shape, &mut names, values, is_wanted)?,
             Shape::Text => {
                 names.guess("text", &["text"])? || names.guess("text", TEXT)? || only_column(&mut names, values)
             }
         };
         let known = names.all.iter().cloned().collect();
         let is_decimal = |text: &str| text.contains(',') && number(text).is_ok();
-        let has_decimal_comma =
-            names.get("score").is_some_and(|column| values.of(column).filter_map(Value::as_str).any(is_decimal));
-        Ok(is_found.then_some(Self { shape, names, direction, has_decimal_comma, known, is_by_position }))
+        let has_decimal_comma = names
+            .taken
+            .iter()
+            .any(|(role, column)| role == "score" && values.of(column).filter_map(Value::as_str).any(is_decimal));
+        let (separator, trees) =
+            (reading.column_separator.clone().unwrap_or("\n\n".into()), reading.trees.unwrap_or(Trees::EachAnswer));
+        Ok(is_found.then_some(Self {
+            shape,
+            names,
+            direction,
+            has_decimal_comma,
+            separator,
+            trees,
+            known,
+            is_by_position,
+        }))
     }
 
     /// A later row may bring a column that the first ones lack. Gives a note on any that goes unused.
@@ -177,7 +214,9 @@ impl Layout {
     }
 
     pub fn columns(&self) -> BTreeMap<String, String> {
-        self.names.taken.iter().cloned().collect()
+        let all =
+            |(role, name): &(String, String)| self.names.several(role).map_or(name.clone(), |names| names.join(", "));
+        self.names.taken.iter().map(|taken| (taken.0.clone(), all(taken))).collect()
     }
 
     /// Which columns are used, where that may surprise.
@@ -223,13 +262,13 @@ fn only_column(names: &mut Names, values: Values) -> bool {
 }
 
 /// A table without a header: one or two texts, and perhaps a last column of labels or scores.
-fn by_content(shape: Shape, names: &mut Names, values: Values) -> bool {
+fn by_content(shape: Shape, names: &mut Names, values: Values, is_wanted: bool) -> bool {
     let all = names.all.clone();
     let Some(last) = all.last() else { return false };
     let cells: Vec<_> = values.of(last).map(as_text).collect();
-    let is_scored = values.are_fractions(last);
+    let is_scored = values.are_fractions(last) || (is_wanted && shape == Shape::Scores);
     let is_labelled = !is_scored
-        && 2 * cells.iter().collect::<HashSet<_>>().len() <= cells.len()
+        && (2 * cells.iter().collect::<HashSet<_>>().len() <= cells.len() || (is_wanted && shape == Shape::Labels))
         && cells.iter().all(|cell| cell.len() <= 60);
     let judged = if is_scored { "score" } else { "label" };
     let roles: &[&str] = match (shape, all.len()) {
@@ -367,7 +406,7 @@ fn translation(
     Ok(true)
 }
 
-fn judged_text(shape: Shape, names: &mut Names, values: Values) -> Result<bool> {
+fn judged_text(shape: Shape, names: &mut Names, values: Values, is_wanted: bool) -> Result<bool> {
     let (role, usual) = if shape == Shape::Scores { ("score", SCORE) } else { ("label", LABEL) };
     // Beside an answer, a category or a score is about the conversation.
     let is_chat = !names.usual(ANSWER).iter().all(|name| normalised(name) == "target")
@@ -385,6 +424,10 @@ fn judged_text(shape: Shape, names: &mut Names, values: Values) -> Result<bool> 
     match fractions.filter(|_| !names.has(role)) {
         Some(_) if shape == Shape::Labels => Ok(false),
         Some(name) if names.usual(SCORE).is_empty() => names.guess(role, &[&normalised(&name)]),
-        _ => Ok(names.guess(role, &usual[..1])? || names.guess(role, usual)?),
+        _ if shape == Shape::Labels || !is_wanted => Ok(names.guess(role, &usual[..1])? || names.guess(role, usual)?),
+        // Where scores are asked for, a `label` of whole numbers is one too.
+        _ => Ok(names.guess(role, &usual[..1])?
+            || names.guess(role, usual)?
+            || names.guess(role, &["label", "labels", "target"])?),
     }
 }

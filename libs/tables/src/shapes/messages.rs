@@ -52,7 +52,7 @@ impl Message {
         self.role == Role::Assistant && self.weight != Some(0)
     }
 
-    pub(super) fn mask(&mut self) {
+    pub fn mask(&mut self) {
         self.weight = (self.role == Role::Assistant).then_some(0);
     }
 

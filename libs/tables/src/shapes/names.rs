@@ -71,12 +71,13 @@ pub struct Names {
     pub all: Vec<String>,
     /// Each role that has a column, and the column.
     pub taken: Vec<(String, String)>,
+    declined: Vec<&'static str>,
 }
 
 impl Names {
     /// Gives the columns that the recipe names their roles.
     pub fn new(all: Vec<String>, given: &Columns) -> Result<Self> {
-        let mut names = Self { all, taken: Vec::new() };
+        let mut names = Self { all, taken: Vec::new(), declined: given.declined() };
         for (role, column) in given.given() {
             let found = match &column {
                 Column::Position(position) => names.all.get(position.wrapping_sub(1)),
@@ -101,14 +102,20 @@ impl Names {
         self.taken.iter().find(|(taken, _)| taken == role).map(|(_, name)| name.as_str())
     }
 
+    /// The role's columns, where it has more than one.
+    pub fn several(&self, role: &str) -> Option<Vec<&str>> {
+        let columns = self.taken.iter().filter(|(taken, _)| taken == role).map(|(_, name)| name.as_str());
+        columns.clone().nth(1).map(|_| columns.collect())
+    }
+
     pub fn has(&self, role: &str) -> bool {
         self.get(role).is_some()
     }
 
     /// Whether the role has a column, already or now by one of its `usual` names.
     pub fn guess(&mut self, role: &str, usual: &[&str]) -> Result<bool> {
-        if self.has(role) {
-            return Ok(true);
+        if self.has(role) || self.declined.contains(&role) {
+            return Ok(self.has(role));
         }
         match &self.usual(usual)[..] {
             [] => return Ok(false),

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, ensure};
+use luthier_recipe::Trees;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -22,6 +23,9 @@ pub enum Sample {
         prompt: Conversation,
         chosen: Vec<Message>,
         rejected: Vec<Message>,
+        /// The worse answer's own last prompt.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        rejected_prompt: Option<String>,
     },
     /// It ends with an answer to learn.
     Chat(Conversation),
@@ -54,7 +58,7 @@ impl Sample {
         }
         match self {
             Self::Chat(conversation) => conversation.messages.iter().map(spoken).collect(),
-            Self::Preference { prompt, chosen, rejected } => {
+            Self::Preference { prompt, chosen, rejected, .. } => {
                 prompt.messages.iter().chain(chosen).chain(rejected).map(spoken).collect()
             }
             Self::Translation { source, target } => vec![(source.into(), false), (target.into(), true)],
@@ -62,6 +66,28 @@ impl Sample {
                 [text].into_iter().chain(text_pair).map(|text| (text.into(), false)).collect()
             }
             Self::Text { text } => vec![(text.into(), true)],
+        }
+    }
+
+    /// Rewrites each text but the system prompt.
+    pub fn rewrite(&mut self, change: impl Fn(&mut String)) {
+        let turns = |messages: &mut Vec<Message>| {
+            messages
+                .iter_mut()
+                .filter(|message| message.role != Role::System)
+                .for_each(|message| change(&mut message.content))
+        };
+        match self {
+            Self::Chat(conversation) => turns(&mut conversation.messages),
+            Self::Preference { prompt, chosen, rejected, rejected_prompt } => {
+                [&mut prompt.messages, chosen, rejected].into_iter().for_each(turns);
+                rejected_prompt.iter_mut().for_each(&change);
+            }
+            Self::Translation { source, target } => [source, target].into_iter().for_each(&change),
+            Self::Labels { text, text_pair, .. } | Self::Scores { text, text_pair, .. } => {
+                [text].into_iter().chain(text_pair).for_each(&change)
+            }
+            Self::Text { text } => change(text),
         }
     }
 
@@ -126,8 +152,38 @@ impl<'a> Reader<'a> {
         self.layout.names.get(role).and_then(|column| self.row.cells.get(column)).unwrap_or(&Value::Null)
     }
 
-    fn read<T>(self, role: &str, read: impl FnOnce(&'a Value) -> Result<T>) -> Result<T, BadRow> {
-        read(self.cell(role)).map_err(|error| self.fault(role, error))
+    /// A role's several columns are joined as text.
+    fn read<T>(self, role: &str, read: impl FnOnce(&Value) -> Result<T>) -> Result<T, BadRow> {
+        let joined = self
+            .each(role, |_, cell| messages::text(cell))?
+            .map(|texts| Value::from(texts.join(&self.layout.separator)));
+        read(joined.as_ref().unwrap_or(self.cell(role))).map_err(|error| self.fault(role, error))
+    }
+
+    /// Reads each of a role's columns, if it has several.
+    fn each<T>(self, role: &str, read: impl Fn(&str, &Value) -> Result<T>) -> Result<Option<Vec<T>>, BadRow> {
+        let one = |column: &str| {
+            read(column, self.row.cells.get(column).unwrap_or(&Value::Null))
+                .map_err(|error| BadRow::new(self.row, Some(column), error))
+        };
+        self.layout.names.several(role).map(|columns| columns.into_iter().map(one).collect()).transpose()
+    }
+
+    fn labels(self) -> Result<Vec<String>, BadRow> {
+        let if_marked = |column: &str, cell: &Value| match as_text(cell).trim().to_lowercase().as_str() {
+            "1" | "1.0" | "true" | "yes" => Ok(Some(column.to_owned())),
+            "0" | "0.0" | "false" | "no" => Ok(None),
+            _ => anyhow::bail!("it is neither 0 nor 1"),
+        };
+        self.each("label", if_marked)?
+            .map_or_else(|| self.read("label", values), |marked| Ok(marked.into_iter().flatten().collect()))
+    }
+
+    fn scores(self) -> Result<Vec<f64>, BadRow> {
+        let comma = if self.layout.has_decimal_comma { "." } else { "," };
+        let score = |text: &str| number(&text.replace(',', comma)).map_err(anyhow::Error::msg);
+        let listed = || self.read("score", |cell| values(cell)?.iter().map(|text| score(text)).collect());
+        self.each("score", |_, cell| score(&filled(cell)?))?.map_or_else(listed, Ok)
     }
 
     fn fault(self, role: &str, reason: impl std::fmt::Display) -> BadRow {
@@ -214,8 +270,9 @@ impl<'a> Reader<'a> {
             let earlier = Self { row, ..self }.exchange().ok().filter(|turns| !turns.iter().any(Message::is_empty));
             messages.extend(earlier.ok_or(()).map_err(blame)?);
         }
-        // Each answer is learned once, in its own row.
-        messages.iter_mut().for_each(Message::mask);
+        if self.layout.trees == Trees::EachAnswer {
+            messages.iter_mut().for_each(Message::mask);
+        }
         messages.extend(own);
         let system = Self { row: ancestors.first().unwrap_or(self.row), ..self }.read("system", messages::text)?;
         messages.retain(|message| is_blank(&system) || message.role != Role::System || !message.is_empty());
@@ -273,7 +330,8 @@ impl<'a> Reader<'a> {
                 return Err(self.fault(role, "an answer is empty"));
             }
         }
-        Ok(Sample::Preference { prompt, chosen, rejected })
+        let rejected_prompt = Some(self.read("rejected_prompt", messages::text)?).filter(|text| !is_blank(text));
+        Ok(Sample::Preference { prompt, chosen, rejected, rejected_prompt })
     }
 }
 
@@ -319,19 +377,11 @@ impl Layout {
                     reader.languages().map_or_else(flat, |languages| reader.translation(languages))?;
                 Sample::Translation { source, target }
             }
-            Shape::Labels => Sample::Labels {
-                text: reader.filled("text")?,
-                text_pair: reader.pair()?,
-                labels: reader.read("label", values)?,
-            },
+            Shape::Labels => {
+                Sample::Labels { text: reader.filled("text")?, text_pair: reader.pair()?, labels: reader.labels()? }
+            }
             Shape::Scores => {
-                let score = |text: &String| number(&text.replace(',', if self.has_decimal_comma { "." } else { "," }));
-                let scores = |cell| values(cell)?.iter().map(|text| score(text).map_err(anyhow::Error::msg)).collect();
-                Sample::Scores {
-                    text: reader.filled("text")?,
-                    text_pair: reader.pair()?,
-                    scores: reader.read("score", scores)?,
-                }
+                Sample::Scores { text: reader.filled("text")?, text_pair: reader.pair()?, scores: reader.scores()? }
             }
             Shape::Text if row.continues => Sample::Text { text: reader.read("text", messages::text)? },
             Shape::Text => Sample::Text { text: reader.filled("text")? },

@@ -113,7 +113,11 @@ impl Trees {
         mut each: impl FnMut(Row, Result<Option<Sample>, BadRow>, u64) -> Result<()>,
     ) -> Result<()> {
         self.spool.flush().context("cannot write a temporary file")?;
-        for number in 0..self.nodes.len() {
+        let mut is_skipped = vec![false; self.nodes.len()];
+        if layout.trees == luthier_recipe::Trees::Leaves {
+            (0..self.nodes.len()).filter_map(|number| self.parent(number)).for_each(|parent| is_skipped[parent] = true);
+        }
+        for (number, is_skipped) in is_skipped.into_iter().enumerate() {
             self.place(number);
             let (row, line) = (self.row(number)?, |number: usize| self.nodes[number].line);
             let named = |role| id(&row, layout, role).unwrap_or_default();
@@ -123,7 +127,8 @@ impl Trees {
                     let mut ancestors = lineage.map(|number| self.row(number)).collect::<Result<Vec<_>>>()?;
                     ancestors.reverse();
                     let root = layout.root_key(ancestors.first().unwrap_or(&row));
-                    let sample = (!layout.is_context(&row)).then(|| layout.sample(&ancestors, &row)).transpose();
+                    let sample =
+                        (!is_skipped && !layout.is_context(&row)).then(|| layout.sample(&ancestors, &row)).transpose();
                     each(row, sample, root)?;
                     continue;
                 }

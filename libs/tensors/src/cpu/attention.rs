@@ -6,7 +6,7 @@ use std::{cmp::Reverse, ops::Range};
 use tch::{Kind, Tensor};
 
 use super::{
-    math::{Element, dot, exp, exponentiate, store_scaled},
+    math::{Element, dot, exp, exponentiate, sigmoid, store_scaled},
     matrix::Matrix,
     workers::{Output, Scratch, share, values},
 };
@@ -22,6 +22,7 @@ pub struct Plan {
     pub causal: bool,
     pub window: Option<usize>,
     pub scale: f32,
+    pub cap: Option<f32>,
 }
 
 /// From `[tokens, heads, width]` queries, keys and values: the output, and each softmax's log-sum as `[heads, tokens]`.
@@ -172,6 +173,12 @@ fn over_keys<T: Element>(weights: Matrix<T>, packed: &[T], span: &Range<usize>, 
     }
 }
 
+/// `tanh(scale * score / cap)`, and the factor that turns it into a score that is still to be scaled.
+#[inline(always)]
+fn capped(score: f32, scale: f32, cap: f32) -> (f32, f32) {
+    (2.0 * sigmoid(score * (2.0 * scale / cap)) - 1.0, cap / scale)
+}
+
 #[inline(always)]
 fn fill_outside<T: Copy>(row: &mut [T], span: &Range<usize>, kept: &Range<usize>, value: T) {
     row[span.start..kept.start].fill(value);
@@ -192,6 +199,12 @@ vectorised! {
             let mut sums = [0.0; QUERIES];
             for (row, query) in rows.clone().enumerate() {
                 let scores = &mut scores[row * stride..];
+                if let Some(cap) = task.problem.plan.cap {
+                    for score in &mut scores[task.visible(query)] {
+                        let (tanh, factor) = capped(*score, task.problem.plan.scale, cap);
+                        *score = tanh * factor;
+                    }
+                }
                 fill_outside(scores, &span, &task.visible(query), f32::NEG_INFINITY);
                 let (shift, sum) = exponentiate(&mut scores[span.clone()], task.problem.plan.scale);
                 store_scaled(&mut weights[row * stride..][span.clone()], &scores[span.clone()], 1.0);
@@ -229,9 +242,15 @@ vectorised! {
             against_keys(queries, keys_t, &span, scores, stride);
             against_keys(gradients, values_t, &span, d_weights, stride);
             for (row, query) in rows.clone().enumerate() {
-                fill_outside(&mut scores[row * stride..], &span, &task.visible(query), f32::NEG_INFINITY);
                 let (mean, log_sum) = (dot(gradient.row(query), output.row(query)), log_sums[query]);
                 let at = row * stride + span.start..row * stride + span.end;
+                if let Some(cap) = task.problem.plan.cap {
+                    for (score, d_weight) in scores[at.clone()].iter_mut().zip(&mut d_weights[at.clone()]) {
+                        let (tanh, factor) = capped(*score, scale, cap);
+                        (*score, *d_weight) = (tanh * factor, mean + (*d_weight - mean) * (1.0 - tanh * tanh));
+                    }
+                }
+                fill_outside(&mut scores[row * stride..], &span, &task.visible(query), f32::NEG_INFINITY);
                 let outputs = weights[at.clone()].iter_mut().zip(&mut d_scores[at.clone()]);
                 for ((weight, d_score), (score, d_weight)) in outputs.zip(scores[at.clone()].iter().zip(&d_weights[at])) {
                     let probability = exp(score.mul_add(scale, -log_sum));

@@ -33,6 +33,29 @@ fn last_size(tensor: &Tensor) -> usize {
     tensor.size().last().map_or(1, |&size| size as usize)
 }
 
+/// `codes` are bytes, a block to a row, and `table` gives each byte's one or two values. `scales` has one for each block.
+pub fn dequantise(codes: &Tensor, table: &Tensor, scales: &Tensor, kind: Kind) -> Tensor {
+    const BAND: usize = 64;
+    let (blocks, bytes, scales) = (codes.size()[0] as usize, last_size(codes), scales.to_kind(Kind::Float));
+    let (width, table, scales) = (bytes * last_size(table), values::<f32>(table), values::<f32>(&scales));
+    assert!(codes.kind() == Kind::Uint8 && codes.is_contiguous() && codes.device() == tch::Device::Cpu);
+    // SAFETY: as just checked.
+    let codes = unsafe { std::slice::from_raw_parts(codes.data_ptr().cast::<u8>(), blocks * bytes) };
+    with_element!(kind, T => {
+        let output = Output::<T>::new(blocks, width);
+        split(blocks, THREAD_VALUES / width, |run| {
+            for first in run.clone().step_by(BAND) {
+                let span = first..run.end.min(first + BAND);
+                // SAFETY: each block goes to one thread.
+                let out = unsafe { output.part(first, 0, span.len() * width) };
+                let (codes, scales) = (&codes[span.start * bytes..span.end * bytes], &scales[span]);
+                if width == bytes { look_up::<T, 1>(codes, table, scales, out) } else { look_up::<T, 2>(codes, table, scales, out) }
+            }
+        });
+        output.finish()
+    })
+}
+
 /// `weight` is fp32.
 pub fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f32, kind: Kind) -> Tensor {
     let weight = values::<f32>(weight);
@@ -117,6 +140,15 @@ fn inverse_rms<T: Element>(x: &[T], epsilon: f32) -> f32 {
 }
 
 vectorised! {
+    fn look_up<T: Element, const N: usize>(codes: &[u8], table: &[f32], scales: &[f32], out: &mut [T]) {
+        let table: &[[f32; N]; 256] = table.as_chunks().0.try_into().expect("an entry for each byte");
+        let mut block = [0.0; luthier_arch::BLOCK];
+        for ((out, codes), scale) in out.chunks_exact_mut(block.len()).zip(codes.chunks_exact(block.len() / N)).zip(scales) {
+            block.as_chunks_mut().0.iter_mut().zip(codes).for_each(|(values, &code)| *values = table[usize::from(code)]);
+            store_scaled(out, &block, *scale);
+        }
+    }
+
     fn rms_norm_row<In: Element, Out: Element>(x: &[In], weight: &[f32], epsilon: f32, out: &mut [Out]) {
         let scale = inverse_rms(x, epsilon);
         for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {

@@ -58,6 +58,8 @@ pub struct Attention<'a> {
     /// With `causal`, the most keys that a query sees.
     pub window: Option<usize>,
     pub scale: f64,
+    /// Scaled scores pass through `cap * tanh(score / cap)`.
+    pub cap: Option<f64>,
     /// `[heads, longest query, longest key]`, added to each sequence's scores.
     pub bias: Option<&'a Tensor>,
 }
@@ -69,7 +71,8 @@ impl Attention<'_> {
         let (width, device) = (query.size()[2], query.device());
         let has_flash = || {
             device.is_cuda()
-                && query.kind() == Kind::BFloat16
+                && query.kind() != Kind::Float
+                && self.cap.is_none()
                 && width % 8 == 0
                 && width <= 128
                 && device::has_bf16(device)
@@ -88,6 +91,7 @@ impl Attention<'_> {
         assert!(keys == value.size() && queries[1] % keys[1] == 0 && queries[2] == keys[2]);
         assert_eq!([self.queries.tokens(), self.keys.tokens()], [queries[0], keys[0]]);
         assert!(self.queries.offsets.len() == self.keys.offsets.len() && (self.causal || self.window.is_none()));
+        assert!(self.cap.is_none() || self.bias.is_none());
         let least_keys = |queries: Range<usize>| if self.causal { queries.len() } else { 1 };
         assert!(self.queries.ranges().zip(self.keys.ranges()).all(|(queries, keys)| keys.len() >= least_keys(queries)));
     }
@@ -98,7 +102,8 @@ impl Attention<'_> {
             [key, value].map(|shared| self.keys.split(&shared.repeat_interleave_self_int(group, 1, None)));
         let one_sequence = |((query, key), value): ((&Tensor, &Tensor), &Tensor)| {
             let (queries, keys) = (query.size()[0], key.size()[0]);
-            let is_triangle = self.causal && queries == keys && self.window.is_none() && self.bias.is_none();
+            let is_triangle =
+                self.causal && queries == keys && self.window.is_none() && self.bias.is_none() && self.cap.is_none();
             let mask = (!is_triangle).then(|| {
                 let mut visible = Tensor::ones([queries, keys], (Kind::Bool, query.device()));
                 if self.causal {
@@ -115,9 +120,28 @@ impl Attention<'_> {
                 self.bias.map_or_else(|| visible.shallow_clone(), biased)
             });
             let [query, key, value] = [query, key, value].map(|tensor| tensor.transpose(0, 1).unsqueeze(0));
-            Tensor::scaled_dot_product_attention(&query, &key, &value, mask, 0.0, is_triangle, self.scale, false)
-                .squeeze_dim(0)
-                .transpose(0, 1)
+            let mixed = match (self.cap, mask) {
+                (Some(cap), Some(visible)) => {
+                    let scores =
+                        (query.matmul(&key.transpose(-1, -2)).to_kind(Kind::Float) * (self.scale / cap)).tanh() * cap;
+                    scores
+                        .masked_fill(&visible.logical_not(), f64::NEG_INFINITY)
+                        .softmax(-1, None)
+                        .to_kind(value.kind())
+                        .matmul(&value)
+                }
+                (_, mask) => Tensor::scaled_dot_product_attention(
+                    &query,
+                    &key,
+                    &value,
+                    mask,
+                    0.0,
+                    is_triangle,
+                    self.scale,
+                    false,
+                ),
+            };
+            mixed.squeeze_dim(0).transpose(0, 1)
         };
         Tensor::cat(&self.queries.split(query).iter().zip(&keys).zip(&values).map(one_sequence).collect::<Vec<_>>(), 0)
     }
@@ -150,7 +174,13 @@ impl Attention<'_> {
 
     fn fused(self, inputs: [Tensor; 3]) -> Tensor {
         let sequences = self.queries.ranges().zip(self.keys.ranges()).map(Into::into).collect();
-        let plan = kernel::Plan { sequences, causal: self.causal, window: self.window, scale: self.scale as f32 };
+        let plan = kernel::Plan {
+            sequences,
+            causal: self.causal,
+            window: self.window,
+            scale: self.scale as f32,
+            cap: self.cap.map(|cap| cap as f32),
+        };
         let [output, log_sums] = kernel::forward(&plan, inputs.each_ref());
         let (results, saved) = ([output.detach(), log_sums], inputs.each_ref().map(Tensor::shallow_clone));
         differentiable(output, &inputs.each_ref().map(Some), move |gradient| {
@@ -167,26 +197,28 @@ mod tests {
     use crate::ops::reference::{cases, check, noise};
 
     proptest! {
-            #![proptest_config(cases(60))]
+        #![proptest_config(cases(60))]
 
-            #[test]
-            fn fused_matches_plain(
-                lengths in prop::collection::vec((prop_oneof![1..3usize, 1..200usize], prop_oneof![Just(0), 0..150usize]), 1..4),
-                (key_heads, group, width) in (1..3i64, 1..4i64, prop::sample::select(&[2, 12, 64, 128i64][..])),
-                (causal, window) in prop_oneof![Just((false, None)), (Just(true), prop::option::of(1..100usize))],
-            ) {
-                let queries = Segments::new(lengths.iter().map(|(new, _)| *new));
-                let keys = Segments::new(lengths.iter().map(|(new, cached)| new + cached));
-                let attention = Attention { queries: &queries, keys: &keys, causal, window, scale: 0.4, bias: None };
-                for segments in [&queries, &keys] {
-    assert_eq!(Vec::<i32>::try_from(segments.offsets_on(Device::Cpu)).unwrap().iter().map(|&end| end as usize).collect::<Vec<_>>(), segments.offsets);
-    }
-                let shared = [keys.tokens(), key_heads, width];
-                check([&[queries.tokens(), key_heads * group, width], &shared, &shared], |inputs, kind, fused| {
-                    if fused { attention.fused(inputs.each_ref().map(|input| input.to_kind(kind))) } else { attention.plain(inputs) }
-                });
+        #[test]
+        fn fused_matches_plain(
+            lengths in prop::collection::vec((prop_oneof![1..3usize, 1..200usize], prop_oneof![Just(0), 0..150usize]), 1..4),
+            (key_heads, group, width) in (1..3i64, 1..4i64, prop::sample::select(&[2, 12, 64, 128i64][..])),
+            (causal, window) in prop_oneof![Just((false, None)), (Just(true), prop::option::of(1..100usize))],
+            cap in prop::option::of(0.5..4.0),
+        ) {
+            let queries = Segments::new(lengths.iter().map(|(new, _)| *new));
+            let keys = Segments::new(lengths.iter().map(|(new, cached)| new + cached));
+            let attention = Attention { queries: &queries, keys: &keys, causal, window, scale: 0.4, cap, bias: None };
+            for segments in [&queries, &keys] {
+                let offsets = Vec::<i32>::try_from(segments.offsets_on(Device::Cpu)).unwrap();
+                assert_eq!(offsets.iter().map(|&end| end as usize).collect::<Vec<_>>(), segments.offsets);
             }
+            let shared = [keys.tokens(), key_heads, width];
+            check([&[queries.tokens(), key_heads * group, width], &shared, &shared], |inputs, kind, fused| {
+                if fused { attention.fused(inputs.each_ref().map(|input| input.to_kind(kind))) } else { attention.plain(inputs) }
+            });
         }
+    }
 
     #[test]
     fn a_bias_is_added_to_the_scores() {
@@ -197,6 +229,7 @@ mod tests {
             causal: false,
             window: None,
             scale: 1.0,
+            cap: None,
             bias: Some(&bias),
         };
         let heads = x.transpose(0, 1);

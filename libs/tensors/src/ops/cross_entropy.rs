@@ -8,41 +8,88 @@ use crate::{
     cpu::rows,
 };
 
-pub struct Losses {
-    /// Differentiable.
-    pub sum: Tensor,
-    /// One for each token.
-    pub each: Tensor,
+pub struct Head {
+    /// `[vocabulary, width]`
+    pub weight: Tensor,
+    /// Logits pass through `cap * tanh(logit / cap)`.
+    pub cap: Option<f64>,
 }
 
-/// `hidden` is `[tokens, width]` and `head` is `[vocabulary, width]`.
-pub fn cross_entropy(hidden: &Tensor, head: &Tensor, targets: &[i64]) -> Losses {
-    let runs = (targets.len() * head.size()[0] as usize).div_ceil(luthier_arch::most_logits(hidden.device().is_cuda()));
-    in_runs(&hidden.contiguous(), head, targets, targets.len().div_ceil(runs), is_fused(hidden))
-}
-
-/// The gradients are taken at once, while each run's logits are at hand, and only scaled in the backward pass.
-fn in_runs(hidden: &Tensor, head: &Tensor, targets: &[i64], run: usize, fused: bool) -> Losses {
-    let (for_hidden, for_head, kind) = (needs_gradient(hidden), needs_gradient(head), hidden.kind());
-    let guard = tch::no_grad_guard();
-    let weight = head.to_kind(kind);
-    let (mut losses, mut d_hidden, mut d_head) = (Vec::new(), Vec::new(), None);
-    for (tokens, targets) in hidden.split(run as i64, 0).iter().zip(targets.chunks(run)) {
-        let softmax_loss = if fused { rows::cross_entropy } else { plain_softmax_loss };
-        let [loss, d_logits] = softmax_loss(&product(tokens, &weight.tr(), None), targets, kind);
-        losses.push(loss);
-        d_hidden.extend(for_hidden.then(|| product(&d_logits, &weight, None)));
-        d_head = for_head.then(|| product(&d_logits.tr(), tokens, d_head.as_ref()));
+impl Head {
+    /// fp32 `[tokens, vocabulary]`, outside autograd.
+    pub fn logits(&self, hidden: &Tensor) -> Tensor {
+        let _guard = tch::no_grad_guard();
+        let logits = product(hidden, &self.weight.to_kind(hidden.kind()).tr(), None);
+        self.cap.into_iter().fold(logits, |mut logits, cap| logits.g_div_scalar_(cap).tanh_().g_mul_scalar_(cap))
     }
-    let each = Tensor::cat(&losses, 0);
-    drop(guard);
-    let sum = differentiable(each.sum(Kind::Float), &[Some(hidden), Some(head)], move |gradient| {
-        vec![
-            for_hidden.then(|| (Tensor::cat(&d_hidden, 0) * gradient).to_kind(kind)),
-            d_head.map(|mut d_head: Tensor| d_head.g_mul_(gradient)),
-        ]
-    });
-    Losses { sum, each }
+}
+
+/// Each token's cross-entropy, from `[tokens, width]`. Where the caller knows the `shares` in which they will count,
+/// a trained head's gradient is taken at once; otherwise the backward pass computes the logits again.
+pub fn token_losses(hidden: &Tensor, head: &Head, targets: &[i64], shares: Option<&[f32]>) -> Tensor {
+    let runs =
+        (targets.len() * head.weight.size()[0] as usize).div_ceil(luthier_arch::most_logits(hidden.device().is_cuda()));
+    let head = Head { weight: head.weight.shallow_clone(), cap: head.cap };
+    Runs {
+        hidden: hidden.contiguous(),
+        head,
+        targets: targets.into(),
+        length: targets.len().div_ceil(runs),
+        fused: is_fused(hidden),
+    }
+    .losses(shares)
+}
+
+struct Runs {
+    hidden: Tensor,
+    head: Head,
+    targets: Vec<i64>,
+    length: usize,
+    fused: bool,
+}
+
+impl Runs {
+    fn losses(self, shares: Option<&[f32]>) -> Tensor {
+        let inputs = [&self.hidden, &self.head.weight].map(Tensor::shallow_clone);
+        let [for_hidden, for_head] = inputs.each_ref().map(needs_gradient);
+        let shares =
+            shares.filter(|_| for_head).map(|shares| Tensor::from_slice(shares).to_device(self.hidden.device()));
+        let is_late = for_head && shares.is_none();
+        let (losses, early) = self.run(for_hidden && !is_late, shares.as_ref());
+        differentiable(losses, &inputs.each_ref().map(Some), move |gradient| {
+            let shares =
+                shares.unwrap_or_else(|| gradient / gradient.abs().max().clamp_min(f64::from(f32::MIN_POSITIVE)));
+            let [d_hidden, d_head] = if is_late { self.run(for_hidden, Some(&shares)).1 } else { early };
+            let factor = gradient.dot(&shares) / shares.dot(&shares).clamp_min(f64::from(f32::MIN_POSITIVE));
+            vec![
+                d_hidden.map(|d_hidden| (d_hidden * gradient.unsqueeze(1)).to_kind(self.hidden.kind())),
+                d_head.map(|mut d_head| d_head.g_mul_(&factor)),
+            ]
+        })
+    }
+
+    /// The losses, each one's gradient for its own token, and with `shares` the head's gradient for their weighted sum.
+    fn run(&self, for_hidden: bool, shares: Option<&Tensor>) -> (Tensor, [Option<Tensor>; 2]) {
+        let (_guard, kind) = (tch::no_grad_guard(), self.hidden.kind());
+        let head = Head { weight: self.head.weight.to_kind(kind), cap: self.head.cap };
+        let weighted =
+            shares.map(|shares| (&self.hidden * shares.unsqueeze(1)).to_kind(kind).split(self.length as i64, 0));
+        let softmax_loss = if self.fused { rows::cross_entropy } else { plain_softmax_loss };
+        let (mut losses, mut d_hidden, mut d_head) = (Vec::new(), Vec::new(), None);
+        for (run, (tokens, targets)) in
+            self.hidden.split(self.length as i64, 0).iter().zip(self.targets.chunks(self.length)).enumerate()
+        {
+            let mut logits = head.logits(tokens);
+            let [loss, mut d_logits] = softmax_loss(&logits, targets, kind);
+            if let Some(cap) = head.cap {
+                d_logits *= logits.square_().g_mul_scalar_(-cap.powi(-2)).g_add_scalar_(1.0);
+            }
+            losses.push(loss);
+            d_hidden.extend(for_hidden.then(|| product(&d_logits, &head.weight, None)));
+            d_head = weighted.as_ref().map(|weighted| product(&d_logits.tr(), &weighted[run], d_head.as_ref()));
+        }
+        (Tensor::cat(&losses, 0), [for_hidden.then(|| Tensor::cat(&d_hidden, 0)), d_head])
+    }
 }
 
 fn plain_softmax_loss(logits: &Tensor, targets: &[i64], kind: Kind) -> [Tensor; 2] {
@@ -56,19 +103,31 @@ fn plain_softmax_loss(logits: &Tensor, targets: &[i64], kind: Kind) -> [Tensor; 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use tch::Reduction;
 
     use super::*;
     use crate::ops::reference::{cases, check, size};
 
     proptest! {
-        #![proptest_config(cases(30))]
+        #![proptest_config(cases(40))]
 
         #[test]
-        fn both_forms_match_libtorch(tokens in 1..90i64, width in 1..70i64, vocabulary in size(), run in 1..100usize, fused_softmax: bool) {
+        fn every_form_matches_libtorch(
+            (tokens, width, vocabulary, length) in (1..90i64, 1..70i64, size(), 1..100usize),
+            (fused_softmax, knows_shares, cap) in (any::<bool>(), any::<bool>(), prop::option::of(1.0..5.0)),
+        ) {
             let targets: Vec<_> = (0..tokens).map(|token| token * 31 % vocabulary).collect();
-            check([&[tokens, width], &[vocabulary, width]], |[hidden, head], kind, fused| match fused {
-                true => in_runs(&hidden.to_kind(kind), head, &targets, run, fused_softmax).sum,
-                false => hidden.matmul(&head.tr()).cross_entropy_for_logits(&Tensor::from_slice(&targets)) * tokens,
+            let shares: Vec<_> = (0..tokens).map(|token| [1.0, 0.25, 0.5][token as usize % 3]).collect();
+            check([&[tokens, width], &[vocabulary, width]], |[hidden, weight], kind, fused| {
+                let each = if fused {
+                    let head = Head { weight: weight.shallow_clone(), cap };
+                    Runs { hidden: hidden.to_kind(kind), head, targets: targets.clone(), length, fused: fused_softmax }
+                        .losses(knows_shares.then_some(&shares))
+                } else {
+                    let logits = cap.into_iter().fold(hidden.matmul(&weight.tr()), |logits, cap| (logits / cap).tanh() * cap);
+                    logits.cross_entropy_loss::<Tensor>(&Tensor::from_slice(&targets), None, Reduction::None, -100, 0.0)
+                };
+                each.dot(&Tensor::from_slice(&shares))
             });
         }
     }

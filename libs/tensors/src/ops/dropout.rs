@@ -1,4 +1,4 @@
-//! Dropout whose mask is a function of each token's key, the layer and the channel, on every device alike.
+//! Dropout and noise that are a function of each token's key, the layer and the channel, on every device alike.
 
 use std::rc::Rc;
 
@@ -34,14 +34,23 @@ fn threshold(rate: f64) -> u32 {
     (rate * f64::from(u32::MAX)) as u32
 }
 
-fn plain(input: &Tensor, rate: f64, keys: &DropoutKeys, site: u32) -> Tensor {
+/// `[tokens, channels]` random numbers of 32 bits.
+fn random_bits(channels: i64, keys: &DropoutKeys, site: u32) -> Tensor {
     let low_bits = |tensor: Tensor| tensor.bitwise_and(i64::from(u32::MAX));
-    let channels = Tensor::arange(input.size()[1], (tch::Kind::Int64, input.device()));
+    let channels = Tensor::arange(channels, (tch::Kind::Int64, keys.tensor.device()));
     let start = keys.tensor.bitwise_xor_tensor(&low_bits(channels * i64::from(CHANNEL_STEP) + i64::from(site)));
-    let mixed = MULTIPLIERS
+    MULTIPLIERS
         .iter()
-        .fold(start, |x, &by| low_bits(x.bitwise_xor_tensor(&x.bitwise_right_shift_tensor_scalar(15)) * i64::from(by)));
-    input * mixed.ge(i64::from(threshold(rate))) / (1.0 - rate)
+        .fold(start, |x, &by| low_bits(x.bitwise_xor_tensor(&x.bitwise_right_shift_tensor_scalar(15)) * i64::from(by)))
+}
+
+/// fp32 `[tokens, channels]`, uniform from -1 to 1.
+pub fn noise(channels: i64, keys: &DropoutKeys, site: u32) -> Tensor {
+    random_bits(channels, keys, site).to_kind(tch::Kind::Float) / f64::from(1u32 << 31) - 1.0
+}
+
+fn plain(input: &Tensor, rate: f64, keys: &DropoutKeys, site: u32) -> Tensor {
+    input * random_bits(input.size()[1], keys, site).ge(i64::from(threshold(rate))) / (1.0 - rate)
 }
 
 fn fused(input: &Tensor, rate: f64, keys: &DropoutKeys, site: u32) -> Tensor {
@@ -71,6 +80,14 @@ mod tests {
             [&[300, 77]],
             |[x], kind, is_fused| if is_fused { fused } else { plain }(&x.to_kind(kind), 0.25, &keys(), u32::MAX - 5),
         );
+    }
+
+    #[test]
+    fn noise_is_uniform() {
+        let noise = noise(500, &keys(), 1);
+        let [mean, deviation, largest] =
+            [noise.mean(None), noise.std(false), noise.abs().max()].map(|value| value.double_value(&[]));
+        assert!(mean.abs() < 0.005 && (deviation - 3f64.sqrt().recip()).abs() < 0.005 && largest <= 1.0);
     }
 
     #[test]

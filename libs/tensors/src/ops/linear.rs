@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::is_fused;
+use super::{Weight, is_fused};
 use crate::{
     autograd::{differentiable, needs_gradient},
     cpu::matmul::{Finish, matmul},
@@ -10,8 +10,7 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct Linear<'a> {
-    /// `[outputs, inputs]`, or a transposed view of `[inputs, outputs]`.
-    pub weight: &'a Tensor,
+    pub weight: &'a Weight,
     pub bias: Option<&'a Tensor>,
     pub adapter: Option<LowRank<'a>>,
     /// fp32, added to the result, which is then fp32 too.
@@ -37,10 +36,22 @@ impl Linear<'_> {
 
     fn plain(self, input: &Tensor) -> Tensor {
         let kind = input.kind();
-        let mut output = input.linear(&self.weight.to_kind(kind), self.bias.map(|bias| bias.to_kind(kind)));
+        let product = || input.linear(&self.weight.values(kind), self.bias.map(|bias| bias.to_kind(kind)));
+        let mut output = if self.weight.dense().is_some() {
+            product()
+        } else {
+            // Autograd would keep the dequantised weight.
+            let (weight, for_bias) = (self.weight.clone(), self.bias.is_some_and(needs_gradient));
+            differentiable(tch::no_grad(product), &[Some(input), self.bias], move |gradient| {
+                vec![
+                    Some(gradient.matmul(&weight.values(kind))),
+                    for_bias.then(|| gradient.sum_dim_intlist(0, false, Kind::Float)),
+                ]
+            })
+        };
         if let Some(LowRank { a, b, scale, input: dropped }) = self.adapter {
             let inner = dropped.unwrap_or(input).matmul(&a.to_kind(kind).tr()) * scale;
-            output = output.addmm_(&inner, &b.to_kind(kind).tr());
+            output = output.addmm(&inner, &b.to_kind(kind).tr());
         }
         match self.residual {
             Some(residual) => residual + output,
@@ -52,7 +63,7 @@ impl Linear<'_> {
         let Self { weight, bias, adapter, residual } = self;
         let (a, b, dropped) =
             (adapter.map(|lora| lora.a), adapter.map(|lora| lora.b), adapter.and_then(|lora| lora.input));
-        let inputs = [Some(input), Some(weight), bias, residual, a, b, dropped];
+        let inputs = [Some(input), weight.dense(), bias, residual, a, b, dropped];
         let [for_input, for_weight, for_bias, for_residual, for_a, for_b, for_dropped] =
             inputs.map(|input| input.is_some_and(needs_gradient));
         let kind = input.kind();
@@ -65,32 +76,28 @@ impl Linear<'_> {
             let inner = matmul(&[[&source, &a.tr()]], &scaled());
             SavedAdapter { a, b_t: b.to_kind(kind).tr(), source, inner }
         });
-        let (weight_t, bias) = (weight.to_kind(kind).tr(), bias.map(|bias| bias.to_kind(Kind::Float)));
+        let (weight_t, bias) = (weight.values(kind).tr(), bias.map(|bias| bias.to_kind(Kind::Float)));
         let terms: Vec<_> =
             [[input, &weight_t]].into_iter().chain(lora.iter().map(|lora| [&lora.inner, &lora.b_t])).collect();
         let finish = Finish { bias: bias.as_ref(), residual, ..Finish::new(residual.map_or(kind, Tensor::kind)) };
         let output = matmul(&terms, &finish);
         drop(guard);
 
-        // The weight is converted again in the backward pass, so that a trained model is never held twice.
+        // The weight is converted again in the backward pass, so that a model is never held twice.
         let (weight, input, shares_input) =
-            (weight.shallow_clone(), for_weight.then(|| input.shallow_clone()), dropped.is_none());
+            (weight.clone(), for_weight.then(|| input.shallow_clone()), dropped.is_none());
         differentiable(output, &inputs, move |gradient| {
             let (dy, fp32) = (gradient.to_kind(kind), Finish::new(Kind::Float));
             let lora = lora.map(|lora| (matmul(&[[&dy, &lora.b_t.tr()]], &scaled()), lora));
             let through_lora = lora.as_ref().map(|(d_inner, lora)| [d_inner, &lora.a]);
             let d_input = for_input.then(|| {
-                let weight = weight.to_kind(kind);
+                let weight = weight.values(kind);
                 let terms: Vec<_> = [[&dy, &weight]].into_iter().chain(through_lora.filter(|_| shares_input)).collect();
                 matmul(&terms, &Finish::new(kind))
             });
-            // In the weight's own layout, which autograd would otherwise copy it to.
             let d_weight = input.map(|x| {
-                if weight.is_contiguous() {
-                    matmul(&[[&dy.tr(), &x]], &fp32)
-                } else {
-                    matmul(&[[&x.tr(), &dy]], &fp32).tr()
-                }
+                let [left, right] = if weight.is_transposed() { [&x, &dy] } else { [&dy, &x] };
+                matmul(&[[&left.tr(), right]], &fp32)
             });
             vec![
                 d_input,
@@ -111,11 +118,6 @@ struct SavedAdapter {
     source: Tensor,
     /// `scale * source * aᵀ`
     inner: Tensor,
-}
-
-/// `hidden * headᵀ` in fp32, outside autograd.
-pub fn logits(hidden: &Tensor, head: &Tensor) -> Tensor {
-    tch::no_grad(|| product(hidden, &head.to_kind(hidden.kind()).tr(), None))
 }
 
 /// `left * right + sum` in fp32. Autograd must be off.
@@ -143,7 +145,7 @@ mod tests {
             let weight = if transposed { [inputs, outputs] } else { [outputs, inputs] };
             let shapes: [&[i64]; 7] = [&[tokens, inputs], &weight, &[outputs], &[tokens, outputs], &[rank, inputs], &[outputs, rank], &[tokens, inputs]];
             check(shapes, |[x, weight, bias, residual, a, b, dropped], kind, fused| {
-                let (x, dropped, weight) = (x.to_kind(kind), dropped.to_kind(kind), if transposed { weight.tr() } else { weight.shallow_clone() });
+                let (x, dropped, weight) = (x.to_kind(kind), dropped.to_kind(kind), Weight::new(weight.shallow_clone(), transposed));
                 let adapter = has_adapter.then_some(LowRank { a, b, scale: 0.3, input: has_dropout.then_some(&dropped) });
                 let layer = Linear { weight: &weight, bias: has_bias.then_some(bias), adapter, residual: has_residual.then_some(residual) };
                 if fused { layer.fused(&x) } else { layer.plain(&x) }

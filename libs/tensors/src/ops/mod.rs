@@ -8,12 +8,14 @@ mod linear;
 mod pointwise;
 #[cfg(test)]
 mod reference;
+mod weight;
 
 pub use attention::{Attention, Segments};
-pub use cross_entropy::{Losses, cross_entropy};
-pub use dropout::{DropoutKeys, dropout};
-pub use linear::{Linear, LowRank, logits};
+pub use cross_entropy::{Head, token_losses};
+pub use dropout::{DropoutKeys, dropout, noise};
+pub use linear::{Linear, LowRank};
 pub use pointwise::{Rotation, rms_norm, swiglu};
+pub use weight::{Quantised, Weight};
 
 fn is_fused(activations: &tch::Tensor) -> bool {
     crate::device::is_fused(activations.device(), activations.kind())

@@ -30,9 +30,9 @@ fn fused_rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64, kind: Kind) -> 
     })
 }
 
-/// The rotary angles of a pass's tokens. Channel `i` of a head turns with channel `i + width / 2`.
+/// The rotary angles of a pass's tokens. Channel `i` of a head turns with channel `i + pairs`.
 pub struct Rotation {
-    /// `[tokens, width / 2]`, fp32.
+    /// `[tokens, pairs]`, fp32.
     cos: Tensor,
     sin: Tensor,
 }
@@ -43,8 +43,13 @@ impl Rotation {
         Self { cos: angles.cos() * amplitude, sin: angles.sin() * amplitude }
     }
 
-    /// `input` is `[tokens, heads, width]`.
+    /// `input` is `[tokens, heads, width]`. Channels past the pairs stay as they are.
     pub fn apply(&self, input: &Tensor) -> Tensor {
+        let turned = 2 * self.cos.size()[1];
+        if let still @ 1.. = input.size()[2] - turned {
+            let parts = input.split_with_sizes([turned, still], -1);
+            return Tensor::cat(&[&self.apply(&parts[0]), &parts[1]], -1);
+        }
         if is_fused(input) { self.fused(&input.contiguous()) } else { self.plain(input) }
     }
 
