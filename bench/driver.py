@@ -90,7 +90,8 @@ def session(
     env: Mapping[str, str] | None = None,
 ) -> Iterator[Session]:
     torch = find_spec("torch")
-    libraries = [str(Path(torch.origin).parent / "lib")] if torch and torch.origin else []
+    folder = os.environ.get("LUTHIER_LIBTORCH") or (torch and torch.origin and Path(torch.origin).parent)
+    libraries = [f"{folder}/lib"] if folder else []
     path = ":".join([*libraries, *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
     with subprocess.Popen(
         [BINARIES / "luthier-engine"],
