@@ -181,7 +181,8 @@ def files(cluster: Cluster, _: argparse.Namespace) -> None:
     uploaded = time.perf_counter()
     cluster.api.cli("datasets", "download", dataset, "--output", source.with_name("again.jsonl"))
     show(
-        "2 GB with the CLI, seconds: upload, download", f"{uploaded - began:.1f}, {time.perf_counter() - uploaded:.1f}"
+        "2 GB with the CLI, seconds: upload and import, download",
+        f"{uploaded - began:.1f}, {time.perf_counter() - uploaded:.1f}",
     )
     for service in ("gateway", "datasets"):
         show(f"  peak memory of {service}", f"{peak_mib(cluster.pid(service)):.0f} MiB", "under 150 MiB")

@@ -7,6 +7,9 @@ import random
 import tempfile
 from pathlib import Path
 
+import torch
+from transformers.utils import logging
+
 import driver
 import race
 from random_models import make_model
@@ -44,14 +47,13 @@ def held_mib(base: Path, adapter: Path) -> float:
 
 
 def memory(folder: Path) -> None:
-    import torch
-
     def measure(base: Path, kind: str) -> float:
         rows = driver.write_lines(folder / "rows.jsonl", [{"prompt": "yes", "answer": "no"}])
         settings = {"model": base, "data.train": rows, "quantization": kind, "lora.rank": 1}
         driver.results("train", RECIPE, "-o", run := folder / f"{base.name}-{kind}", *driver.assignments(settings))
         return held_mib(base, run / "model")
 
+    logging.disable_progress_bar()
     torch.set_default_dtype(torch.bfloat16)
     empty, large = (
         measure(make_model(folder / "tiny"), "none"),
