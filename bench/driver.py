@@ -68,12 +68,13 @@ class Session:
                 return event
         raise RuntimeError(f"the engine exited with {self.process.wait()}")
 
-    def logits(self, sequences: list[list[int]], cached: bool = False) -> Any:
+    def logits(self, sequences: list[list[int]], cached: bool = False, sources: list[list[int]] | None = None) -> Any:
         """One tensor for all the sequences, which run packed in one pass, or as parts of one through a cache."""
         from safetensors.torch import load
 
         with tempfile.NamedTemporaryFile() as file:
-            self.ask({"type": "logits", "sequences": sequences, "cached": cached, "output": file.name}, "written")
+            request = {"type": "logits", "sequences": sequences, "sources": sources or [], "cached": cached}
+            self.ask({**request, "output": file.name}, "written")
             return load(file.read())["logits"]
 
     def answer(self, prompt: str, **sampling: object) -> Json:
@@ -88,6 +89,7 @@ def session(
     precision: str = "fp32",
     device: str = "cpu",
     env: Mapping[str, str] | None = None,
+    direction: Json | None = None,
 ) -> Iterator[Session]:
     torch = find_spec("torch")
     folder = os.environ.get("LUTHIER_LIBTORCH") or (torch and torch.origin and Path(torch.origin).parent)
@@ -102,5 +104,6 @@ def session(
     ) as process:
         engine = Session(process)
         model = {"base": base, "adapter": adapter}
-        engine.ask({"type": "load", "model": model, "precision": precision, "resources": {"device": device}}, "loaded")
+        settings = {"precision": precision, "resources": {"device": device}, "direction": direction or {}}
+        engine.ask({"type": "load", "model": model, **settings}, "loaded")
         yield engine

@@ -14,6 +14,7 @@ import reference
 from fake_hub import Hub
 from fake_judge import Judge
 from random_models import conversations, make_model
+from random_translators import TRANSLATORS, make_translator
 
 logging.disable_progress_bar()
 # Tests run side by side, so each keeps to one thread unless it asks for more.
@@ -68,7 +69,12 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives the folder of an architecture's tiny model. Tests must not change it."""
-    return functools.cache(lambda architecture: make_model(tmp_path_factory.mktemp(architecture), architecture))
+
+    @functools.cache
+    def make(name):
+        return (make_translator if name in TRANSLATORS else make_model)(tmp_path_factory.mktemp(name), name)
+
+    return make
 
 
 @pytest.fixture

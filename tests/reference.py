@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+import driver
+
 
 def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
@@ -37,6 +39,10 @@ def checkpoint(run, step, file="weights"):
 
 def summary(run):
     return json.loads((run / "summary.json").read_text())
+
+
+def losses(run):
+    return [event["loss"] for event in driver.events(run, "step")]
 
 
 def weight_bytes(run):

@@ -120,6 +120,7 @@ def test_a_dpo_config_with_its_own_rejected_prompt(project, tiny):
         "2026-03_example_oasst2",
         "2026-03_classification",
         "2026-03_regression",
+        "2026-03_seq2seq",
     ],
 )
 def test_real_configs_import_and_train(project, real_data, tiny, judge, name):
@@ -132,14 +133,10 @@ def test_real_configs_import_and_train(project, real_data, tiny, judge, name):
     done = imported(project, (real_data / f"h2o/{name}.yaml").read_text())
     assert "is not here" in done.stderr and ("config_item_that_is_not_used" in done.stderr) == name.startswith("2023")
     assert ("not used by H2O" in done.stderr) == name.startswith("2023")
-    settings = {"model": tiny("gpt_neox"), "data.train": project.folder / "rows.pq", "resources.device": "cpu"}
+    model = tiny("t5" if "seq2seq" in name else "gpt_neox")
+    settings = {"model": model, "data.train": project.folder / "rows.pq", "resources.device": "cpu"}
     summary = reference.summary(project.train(settings, env=judge.env))
     metric = {"2023-04_test_cfg": "judge", "2026-03_classification": "log_loss", "2026-03_regression": "mse"}
     assert summary["validation"][metric.get(name, "perplexity")] > 0 and (summary["steps"] == 0) == name.startswith(
         "2023"
     )
-
-
-def test_a_seq2seq_config_imports(project, real_data):
-    done = imported(project, (real_data / "h2o/2026-03_seq2seq.yaml").read_text())
-    assert "task: seq2seq" in done.stdout and "cannot train" in done.stderr

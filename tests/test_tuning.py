@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, get_scheduler
 import driver
 import reference
 from random_models import conversations
-from reference import assert_close, checkpoint
+from reference import assert_close, checkpoint, losses
 from rows import HEADS, judged, pairs
 
 SEQUENCES = [list(range(5, 60))]
@@ -26,10 +26,6 @@ OPTIMIZERS = {
     "adafactor": lambda groups: torch.optim.Adafactor(groups, eps=(1e-5, 1e-3)),
 }
 SCHEDULES = [("polynomial", {"power": 2.0, "lr_end": 0}), ("cosine_with_restarts", {"num_cycles": 2})]
-
-
-def losses(run):
-    return [event["loss"] for event in driver.events(run, "step")]
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -9,8 +9,9 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
+use luthier_fetch::Need;
 use luthier_protocol::{Answer, BadInput, Event, Failure, Fault, Finish, LoadRequest, Request, RunFolder, Sampling};
-use luthier_recipe::{DeviceChoice, Precision, Resources};
+use luthier_recipe::{DeviceChoice, Direction, Precision, Resources};
 use luthier_tables::{Message, Role};
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 
@@ -32,6 +33,15 @@ pub struct Arguments {
     /// A system prompt, in place of the model's default
     #[arg(long, allow_hyphen_values = true)]
     system: Option<String>,
+    /// For a model with an encoder, the language to translate from [default: the run's]
+    #[arg(long, value_name = "CODE")]
+    source_language: Option<String>,
+    /// The language to translate into [default: the run's]
+    #[arg(long, value_name = "CODE")]
+    target_language: Option<String>,
+    /// For a model with an encoder, the text before each prompt, such as "summarize: " [default: the run's]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prefix: Option<String>,
     /// The most tokens in an answer
     #[arg(long, default_value_t = Sampling::default().max_new_tokens)]
     max_new_tokens: usize,
@@ -76,6 +86,9 @@ pub fn run(arguments: Arguments, json: bool) -> Result<ExitCode> {
         beams,
         repetition_penalty,
         system,
+        source_language,
+        target_language,
+        prefix,
         max_new_tokens,
         temperature,
         top_k,
@@ -89,9 +102,10 @@ pub fn run(arguments: Arguments, json: bool) -> Result<ExitCode> {
     let trained_precision = RunFolder::new(&model).recipe().bad_input()?.map(|recipe| recipe.training.precision);
     let precision = precision.or(trained_precision).unwrap_or_default();
     engine.send(&Request::Load(LoadRequest {
-        model: models::find(&model).bad_input()?.folders,
+        model: models::find(&model, Need::Weights).bad_input()?.folders,
         precision,
         resources: Resources { device, ..Resources::default() },
+        direction: Direction { source_language, target_language, prefix },
     }));
     let temperature = temperature.unwrap_or(if top_k.is_some() || top_p.is_some() { 1.0 } else { 0.0 });
     let sampling = Sampling {

@@ -9,8 +9,9 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::Args;
 use luthier_arch::Problem;
+use luthier_fetch::Need;
 use luthier_protocol::{BadInput, RunFolder, Status};
-use luthier_recipe::{Recipe, anchor_sources, evaluation_recipe, from_value, parse_yaml, with_overrides};
+use luthier_recipe::{Recipe, Task, anchor_sources, evaluation_recipe, from_value, parse_yaml, with_overrides};
 use luthier_weights::AdapterConfig;
 use serde_json::{Value, json};
 
@@ -79,10 +80,14 @@ fn recipe(model: &str, scoring: &Scoring) -> Result<Recipe> {
         "give --data: {model} has no validation rows of its own"
     );
     let by_head = || {
-        let head = AdapterConfig::model_config(&models::find_without_weights(model)?.folders)?.0.task_head;
-        anyhow::Ok(
-            json!({"task": head.map_or("chat", |head| if head.problem == Problem::Regression { "regression" } else { "classification" })}),
-        )
+        let (config, _) = AdapterConfig::model_config(&models::find(model.as_ref(), Need::Config)?.folders)?;
+        let task = match config.task_head.map(|head| head.problem) {
+            Some(Problem::Regression) => Task::Regression,
+            Some(_) => Task::Classification,
+            None if config.encoder.is_some() => Task::Seq2seq,
+            None => Task::Chat,
+        };
+        anyhow::Ok(json!({ "task": task }))
     };
     let trained = own.map_or_else(by_head, |own| Ok(json!(own)))?;
     let changes = scoring.assignments();

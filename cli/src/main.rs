@@ -46,7 +46,7 @@ enum Command {
     ImportConfig(import_config::Arguments),
     /// Stream an answer from a run or a model, or talk with it
     Chat(chat::Arguments),
-    /// Write a run's model as a folder that Transformers or PEFT loads
+    /// Write a run's model for Transformers or PEFT, or its training as a Python script or notebook
     Export(export::Arguments),
     /// Look at data as Luthier reads it
     #[command(subcommand)]

@@ -3,22 +3,24 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use luthier_fetch::{Model, Whole};
+use luthier_fetch::{Need, Whole};
 use luthier_protocol::{RunFolder, Status};
+use luthier_recipe::Recipe;
 
 use crate::progress::{download_display, log};
 
-/// A model to train, run or export.
-pub fn find(name: &Path) -> Result<Whole> {
-    find_by(name, |reference| luthier_fetch::find(reference, download_display()))
+/// The recipe's model, or the tokenizer that a new one names. `run` has the files of an earlier experiment.
+pub fn of_recipe(recipe: &Recipe, run: Option<&RunFolder>, need: Need) -> Result<Option<Whole>> {
+    let inherited = recipe.earlier_experiment().and(run).map(RunFolder::inherited_model).transpose()?;
+    inherited
+        .as_deref()
+        .or(recipe.model.reference().map(Path::new))
+        .map(|name| find(name, need.within(recipe)))
+        .transpose()
 }
 
-/// For its config and tokenizer. No weights are downloaded.
-pub fn find_without_weights(name: &str) -> Result<Whole> {
-    find_by(name.as_ref(), luthier_fetch::find_without_weights)
-}
-
-fn find_by(name: &Path, find: impl Fn(&str) -> Result<Model>) -> Result<Whole> {
+pub fn find(name: &Path, need: Need) -> Result<Whole> {
+    let find = |reference: &str| luthier_fetch::find(reference, need, download_display());
     ensure!(
         !luthier_recipe::is_experiment_id(&name.to_string_lossy()) || name.exists(),
         "{} is on a server; get it with `luthier experiments download`",

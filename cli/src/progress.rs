@@ -93,9 +93,10 @@ impl TrainingDisplay {
                 self.begin(step as u64, steps as u64);
             }
             Event::Step { step, loss, tokens, seconds, .. } => self.show_step(step as u64, loss, tokens, seconds),
-            Event::Evaluated { step, ref scores } => log(&describe_evaluation(step, scores)),
+            Event::Evaluated { step, ref scores, .. } => log(&describe_evaluation(step, scores)),
             _ => {}
         }
+        event.describe_glimpse().inspect(|line| log(line));
     }
 
     pub fn begin(&mut self, step: u64, steps: u64) {

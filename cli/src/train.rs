@@ -6,12 +6,15 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
 use indicatif::HumanCount;
-use luthier_fetch::{Network, Whole, data::Credentials};
+use luthier_fetch::{Need, Network, Whole, data::Credentials};
 use luthier_integrations::Integrations;
-use luthier_protocol::{BadInput, Event, Held, Request, RunFolder, Status, Summary, TrainRequest, describe_scores};
+use luthier_protocol::{
+    BadInput, Event, Held, Request, RunFolder, Status, Summary, TrainRequest, USUAL_GRID_INTENSITY, describe_scores,
+    parse_grid_intensity,
+};
 use luthier_recipe::Recipe;
 
 use crate::{
@@ -80,13 +83,21 @@ fn request(mut recipe: Recipe, output: &Path) -> Result<(TrainRequest, Vec<Held>
         log("warning: resources.worker is for `luthier submit`; training on this machine");
     }
     let ((inputs, held), cache) = (sources::find_inputs(&recipe.data)?, sources::cache()?);
-    let inherited = recipe.earlier_experiment().map(|_| run.inherited_model()).transpose()?;
-    let Whole { folders, pinned, base_name } = models::find(inherited.as_deref().unwrap_or(recipe.model.as_ref()))?;
-    if inherited.is_none() {
-        recipe.model = pinned;
-    }
+    let grid_intensity =
+        std::env::var("LUTHIER_GRID_INTENSITY").map_or(Ok(USUAL_GRID_INTENSITY), |text| parse_grid_intensity(&text));
+    let grid_intensity = grid_intensity.map_err(|error| anyhow!("LUTHIER_GRID_INTENSITY: {error}"))?;
+    let (model, base_name) = Whole::settle(models::of_recipe(&recipe, Some(&run), Need::Weights)?, &mut recipe);
     Ok((
-        TrainRequest { recipe, model: folders, base_name, inputs, cache, output: output.into(), supervision: None },
+        TrainRequest {
+            recipe,
+            model,
+            base_name,
+            inputs,
+            cache,
+            output: output.into(),
+            supervision: None,
+            grid_intensity,
+        },
         held,
     ))
 }
@@ -124,9 +135,13 @@ fn describe(summary: &Summary, output: &Path) -> String {
 pub fn describe_success(summary: &Summary) -> String {
     let steps = summary.steps;
     if let (0, Some(scores)) = (steps, &summary.validation) {
-        return crate::progress::table(scores.iter().map(|(name, score)| vec![name.clone(), format!("{score:.4}")]));
+        let row = |(name, score): (&String, &f64)| {
+            vec![name.clone(), format!("{score:.4}"), summary.signatures.get(name).cloned().unwrap_or_default()]
+        };
+        return crate::progress::table(scores.iter().map(row));
     }
     let speed = summary.tokens_per_second.map(|speed| format!(", {speed:.0} a second")).unwrap_or_default();
+    let on_gpu = summary.peak_gpu_mib.map(|mib| format!(", and {mib} MiB on the GPU")).unwrap_or_default();
     let lines = [
         Some(format!("Trained {steps} steps in {:.1} seconds", summary.seconds)),
         Some(format!("  tokens       {}{speed}", HumanCount(summary.tokens))),
@@ -136,7 +151,9 @@ pub fn describe_success(summary: &Summary) -> String {
             .map(|(first, mean)| format!("  loss         {first:.4} at first, {mean:.4} on average")),
         summary.validation.as_ref().map(|scores| format!("  validation   {}", describe_scores(scores))),
         summary.kept_step.filter(|&kept| kept != steps).map(|kept| format!("  kept         step {kept}, the best")),
-        Some(format!("  peak memory  {} MiB", summary.peak_rss_mib)),
+        summary.signatures.get("bleu").map(|signature| format!("  BLEU is      {signature}")),
+        Some(format!("  peak memory  {} MiB{on_gpu}", summary.peak_rss_mib)),
+        summary.emissions.as_ref().map(|emissions| format!("  energy       {emissions}")),
     ];
     lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

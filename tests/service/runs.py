@@ -42,7 +42,8 @@ class Runs:
         """The same weights to the byte, and every step's figures once in the metrics, the stream and the folder."""
         state = self.api.at_rest(experiment)
         assert state["status"] == "succeeded", self.log(experiment)
-        assert self.api.file(experiment, WEIGHTS) == (local / WEIGHTS).read_bytes()
+        [weights] = (local / "model").glob("*.safetensors")
+        assert self.api.file(experiment, f"model/{weights.name}") == weights.read_bytes()
         steps = [(event["step"], event["loss"]) for event in driver.events(local, "step")]
         scores = [(event["step"], event["scores"]["loss"]) for event in driver.events(local, "evaluated")]
         series = {item["name"]: item for item in self.api.items(f"experiments/{experiment}/metrics", points=10000)}

@@ -2,14 +2,18 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
 import driver
 import reference
 from fake_judge import KEY
+from random_translators import translations
 from rows import HEADS, judged, pairs
 from runs import Runs
+from test_pretraining import SHAPE, write_nanogpt
+from test_scripts import COMMON, TRANSLATING, assert_same_as, run_script
 
 
 def test_a_chain_of_experiments_matches_local_runs_and_outlasts_its_ancestors(runs, api, project):
@@ -55,6 +59,44 @@ def test_heads_train_and_are_scored_as_they_are_locally(runs, api, project, kind
         )
         assert scored["summary"]["validation"] == here["validation"] and scored["parent"] == experiment
     assert here["validation"] != reference.summary(local)["validation"]
+
+
+def download_and_run_script(api, experiment, folder):
+    api.cli("experiments", "script", experiment, "--output", archive := folder.with_suffix(".zip"))
+    shutil.unpack_archive(archive, folder)
+    run_script(folder / "train.py")
+    return folder
+
+
+def test_a_translator_trains_as_it_does_locally_and_as_its_script_does(start, project, tiny):
+    api = start(LUTHIER_ALLOW_FOLDER=str(tiny("marian")), LUTHIER_GRID_INTENSITY="20").api
+    project.write_rows(translations(20))
+    runs, settings = Runs(api, project), {"model": tiny("marian"), **COMMON, **TRANSLATING}
+    [check] = api.cli(*runs.arguments(settings, "--check"))
+    assert check["errors"] == [] and check["rows"][0]["spans"][0]["text"].startswith(">>deu<<")
+    assert (
+        "it has deu, fra" in api.attempt(*runs.arguments(settings | {"data.target_language": "sv"}, "--check")).stderr
+    )
+    experiment, local = runs.submit(settings), project.train(settings)
+    summary = runs.assert_same_as(experiment, local)["summary"]
+    assert summary["validation"] == reference.summary(local)["validation"]
+    assert summary["emissions"]["grid_intensity"] == pytest.approx(20)
+    assert api.cli("experiments", "evaluate", experiment)[0]["summary"]["validation"] == summary["validation"]
+    assert_same_as(local, download_and_run_script(api, experiment, project.folder / "script"))
+
+
+def test_a_new_model_trains_on_nanogpts_files_and_resumes(runs, api, project):
+    settings = {"task": "text", "model": SHAPE, **COMMON, **write_nanogpt(project.folder), "evaluation.samples": 1}
+    assert api.cli(*runs.arguments(settings, "--check"))[0]["errors"] == []
+    experiment, local = runs.submit(settings), project.train(settings)
+    runs.assert_same_as(experiment, local)
+    assert driver.events(local, "sample")[0]["text"] in runs.log(experiment)
+    assert_same_as(local, download_and_run_script(api, experiment, project.folder / "script"))
+
+    settings |= {"training.schedule": "constant", "training.warmup_steps": 0, "model.dropout": 0.1}
+    [longer] = api.cli("experiments", "extend", runs.finish(settings), "--steps=5", "--wait")
+    weights = project.train(settings | {"training.steps": 15}, "longer") / "model/model.safetensors"
+    assert api.file(longer["id"], "model/model.safetensors") == weights.read_bytes()
 
 
 def test_a_run_in_an_allowed_folder_can_be_the_model(start, project, model):

@@ -133,8 +133,13 @@ fn describe(source: &Source, validation: Option<String>, tokens: TokenOptions, j
             .flat_map(|(input, _)| input.files.clone())
             .map(|file| DataFile { split: "validation".into(), ..file }),
     );
-    let model = tokens.model.as_deref().map(models::find_without_weights).transpose()?.map(|model| model.folders);
-    let format = model.as_ref().map(|model| ChatFormat::read(model.format(), &Default::default())).transpose()?;
+    let model = tokens
+        .model
+        .as_deref()
+        .map(|name| models::find(name.as_ref(), luthier_fetch::Need::Config))
+        .transpose()?
+        .map(|model| model.folders);
+    let format = model.as_ref().map(|model| ChatFormat::read(model, &Default::default())).transpose()?;
     let mut measurer = format
         .as_ref()
         .zip(model.as_ref())

@@ -4,7 +4,9 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use indicatif::HumanCount;
+use luthier_fetch::Need;
 use luthier_prompts::{Dataset, Preparation, Rows};
+use luthier_recipe::Task;
 use serde_json::json;
 
 use super::sources;
@@ -16,19 +18,19 @@ use crate::{
 
 fn dataset(arguments: &RecipeArguments) -> Result<Dataset> {
     let recipe = arguments.load()?;
-    let ((inputs, _held), model) =
-        (sources::find_inputs(&recipe.data)?, models::find_without_weights(&recipe.model)?.folders);
-    let ((config, _), counter) = (luthier_weights::AdapterConfig::model_config(&model)?, RowCounter::new("tokenising"));
+    let ((inputs, _held), found) =
+        (sources::find_inputs(&recipe.data)?, models::of_recipe(&recipe, None, Need::Config)?);
+    let counter = RowCounter::new("tokenising");
     let on_progress = &|_: &str, rows: usize| {
         if rows > 0 {
             counter.count();
         }
         Ok(())
     };
-    let (cache, folder) = (&sources::cache()?, model.format());
-    let dataset =
-        Preparation { recipe: &recipe, inputs: &inputs, folder, config: &config, now: None, cache, on_progress }
-            .run()?;
+    let preparation =
+        Preparation { recipe: &recipe, inputs: &inputs, now: None, cache: &sources::cache()?, on_progress };
+    let (model, _held) = preparation.model(found.as_ref().map(|found| &found.folders))?;
+    let dataset = preparation.run(&model, &luthier_weights::AdapterConfig::model_config(&model)?.0)?;
     dataset.warnings.iter().for_each(|warning| log(&format!("warning: {warning}")));
     Ok(dataset)
 }
@@ -56,12 +58,12 @@ pub fn preview(arguments: &RecipeArguments, json: bool) -> Result<()> {
                 labelling.task.has_head().then(|| serde_json::from_str::<serde_json::Value>(&answer)).transpose()?;
             for (index, sequence) in sequences.into_iter().enumerate() {
                 let side =
-                    ["rejected", "chosen"].get(index).filter(|_| labelling.task == luthier_recipe::Task::Preference);
+                    if labelling.task == Task::Seq2seq { &["source", "target"] } else { &["rejected", "chosen"] }
+                        .get(index)
+                        .filter(|_| labelling.task.sides() > 1);
                 if json {
-                    // Transformers' names, and its -100 for a token that is not learned.
-                    let label = |(&id, &learned): (&u32, &bool)| if learned { i64::from(id) } else { -100 };
-                    let labels: Vec<_> = sequence.ids.iter().zip(&sequence.learned).map(label).collect();
-                    let mut row = json!({"split": split, "line": line, "input_ids": sequence.ids, "labels": labels});
+                    let mut row =
+                        json!({"split": split, "line": line, "input_ids": sequence.ids, "labels": sequence.labels()});
                     side.into_iter().for_each(|side| row["side"] = json!(side));
                     target.iter().for_each(|target| row["target"] = target.clone());
                     writeln!(out, "{row}")?;

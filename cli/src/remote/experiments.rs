@@ -123,6 +123,16 @@ pub enum Command {
         #[arg(long)]
         no_checkpoints: bool,
     },
+    /// Fetch an experiment as a Python script that does the same training, zipped with its rows
+    Script {
+        id: String,
+        /// A Jupyter notebook, in place of the script
+        #[arg(long)]
+        notebook: bool,
+        /// The zip archive to create
+        #[arg(long, short, value_name = "FILE")]
+        output: PathBuf,
+    },
     /// Save and stop experiments, to be resumed
     Pause(Ids),
     /// Queue paused experiments again
@@ -209,6 +219,10 @@ pub async fn run(server: &Server, command: Command) -> Result<ExitCode> {
         }
         Command::Download { id, output, no_checkpoints } => {
             runs::download(client, &id, &output, !no_checkpoints).await?;
+            server.print(&serde_json::json!({"output": output}), |_| format!("Wrote {}", output.display()))?;
+        }
+        Command::Script { id, notebook, output } => {
+            runs::download_script(client, &id, notebook, &output).await?;
             server.print(&serde_json::json!({"output": output}), |_| format!("Wrote {}", output.display()))?;
         }
         Command::Pause(ids) => return act(server, Action::Pause, ids).await,

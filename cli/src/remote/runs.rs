@@ -1,9 +1,11 @@
 //! Run folders, to and from the server.
 
-use std::{fs, path::Path};
+use std::{fs, io::Write, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use luthier_api::{Client, Experiment, FileQuery, IDEMPOTENCY_KEY, Page, RunFile, SubmitOptions, new_token};
+use luthier_api::{
+    Client, Experiment, FileQuery, IDEMPOTENCY_KEY, Page, RunFile, ScriptFormat, ScriptQuery, SubmitOptions, new_token,
+};
 use luthier_protocol::{BadInput, Checkpoints, RunFolder, atomic};
 use reqwest::{Method, multipart::Form};
 
@@ -61,6 +63,18 @@ pub async fn download(client: &Client, id: &str, output: &Path, with_checkpoints
         let request = client.request(Method::GET, &["experiments", id, "file"]).query(&FileQuery { path });
         let downloaded = client.download(request, &target, bytes, &hash, &on_transfer).await;
         downloaded.context("cannot download the run; one that is running may have saved again meanwhile")?;
+    }
+    aside.publish()
+}
+
+pub async fn download_script(client: &Client, id: &str, is_notebook: bool, output: &Path) -> Result<()> {
+    ensure_new(output, 0)?;
+    let query = ScriptQuery { format: is_notebook.then_some(ScriptFormat::Notebook) };
+    let mut response = client.send(client.request(Method::GET, &["experiments", id, "script"]).query(&query)).await?;
+    let aside = atomic::Aside::begin(output)?;
+    let mut file = fs::File::create(aside.path())?;
+    while let Some(chunk) = response.chunk().await? {
+        file.write_all(&chunk)?;
     }
     aside.publish()
 }

@@ -195,6 +195,23 @@ impl RunFile {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ScriptFormat {
+    #[default]
+    Script,
+    Notebook,
+}
+
+#[derive(Debug, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ScriptQuery {
+    /// `script` when absent.
+    #[param(inline)]
+    pub format: Option<ScriptFormat>,
+}
+
 #[derive(Debug, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]

@@ -1,4 +1,4 @@
-//! A Transformers `config.json`, reduced to one description of a decoder. Absent keys take Transformers' defaults.
+//! A Transformers `config.json`, reduced to one description of a model. Absent keys take Transformers' defaults.
 
 use std::path::Path;
 
@@ -20,10 +20,16 @@ pub enum Family {
     Phi3,
     GptNeoX,
     Gpt2,
+    T5,
+    Mt5,
+    Bart,
+    MBart,
+    Marian,
+    M2m100,
 }
 
-/// Each with its `model_type`, and its Transformers classes for text and for labels.
-const FAMILIES: [(Family, &str, [&str; 2]); 9] = [
+/// Each with its `model_type`, and its Transformers classes for text and, without an encoder, for labels.
+const FAMILIES: [(Family, &str, [&str; 2]); 15] = [
     (Family::Llama, "llama", ["LlamaForCausalLM", "LlamaForSequenceClassification"]),
     (Family::Mistral, "mistral", ["MistralForCausalLM", "MistralForSequenceClassification"]),
     (Family::Qwen2, "qwen2", ["Qwen2ForCausalLM", "Qwen2ForSequenceClassification"]),
@@ -33,12 +39,26 @@ const FAMILIES: [(Family, &str, [&str; 2]); 9] = [
     (Family::Phi3, "phi3", ["Phi3ForCausalLM", "Phi3ForSequenceClassification"]),
     (Family::GptNeoX, "gpt_neox", ["GPTNeoXForCausalLM", "GPTNeoXForSequenceClassification"]),
     (Family::Gpt2, "gpt2", ["GPT2LMHeadModel", "GPT2ForSequenceClassification"]),
+    (Family::T5, "t5", ["T5ForConditionalGeneration", ""]),
+    (Family::Mt5, "mt5", ["MT5ForConditionalGeneration", ""]),
+    (Family::Bart, "bart", ["BartForConditionalGeneration", ""]),
+    (Family::MBart, "mbart", ["MBartForConditionalGeneration", ""]),
+    (Family::Marian, "marian", ["MarianMTModel", ""]),
+    (Family::M2m100, "m2m_100", ["M2M100ForConditionalGeneration", ""]),
 ];
 
 impl Family {
     /// Its embeddings are scaled up, and its norms store their gain less one.
     pub fn is_gemma(self) -> bool {
         matches!(self, Self::Gemma2 | Self::Gemma3)
+    }
+
+    pub fn is_t5(self) -> bool {
+        matches!(self, Self::T5 | Self::Mt5)
+    }
+
+    pub fn is_like_bart(self) -> bool {
+        matches!(self, Self::Bart | Self::MBart | Self::Marian | Self::M2m100)
     }
 }
 
@@ -50,8 +70,41 @@ pub enum Activation {
     Relu,
 }
 
+/// Other than by rotation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Positions {
+    /// The table's first `offset` rows are not used.
+    Learned { offset: usize },
+    /// Sines and then cosines, whose frequency falls to 1e-4 in `steps`.
+    Sinusoidal { offset: usize, steps: usize },
+    /// A learned bias on the attention scores, the same for all distances past `distance`.
+    Relative { buckets: usize, distance: usize },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct DropoutRates {
+    pub embedding: f64,
+    /// On what attention and the MLP add.
+    pub residual: f64,
+    pub attention: f64,
+    /// Within the MLP.
+    pub activation: f64,
+    /// After the last norm.
+    pub output: f64,
+}
+
+impl DropoutRates {
+    /// At each place where the family has dropout.
+    pub fn everywhere(family: Family, rate: f64) -> Self {
+        let [activation, output] =
+            [family.is_t5() || family.is_like_bart(), family.is_t5()].map(|has| if has { rate } else { 0.0 });
+        Self { embedding: rate, residual: rate, attention: rate, activation, output }
+    }
+}
+
+/// The decoder, and all that is not the encoder's own.
 #[derive(Clone, Debug)]
-pub struct DecoderConfig {
+pub struct ModelConfig {
     pub family: Family,
     pub vocabulary: usize,
     pub width: usize,
@@ -64,7 +117,7 @@ pub struct DecoderConfig {
     pub activation: Activation,
     /// One entry a layer: how many tokens a query sees, itself included, where that is limited.
     pub windows: Vec<Option<usize>>,
-    /// Absent where positions are a learned embedding.
+    pub positions: Option<Positions>,
     pub rope: Option<Rope>,
     /// For the layers with a window, where they have their own.
     pub window_rope: Option<Rope>,
@@ -80,9 +133,23 @@ pub struct DecoderConfig {
     pub query_key_value_bias: bool,
     pub attention_output_bias: bool,
     pub mlp_bias: bool,
+    /// False where biases are stored, but stay at zero.
+    pub learns_biases: bool,
+    pub gated: bool,
+    /// Norms follow each sum, and do not precede each layer.
+    pub post_norm: bool,
+    /// False for an encoder.
+    pub causal: bool,
+    pub embedding_scale: f64,
+    /// On what the head reads.
+    pub output_scale: f64,
+    /// The token whose embedding learns nothing from being read.
+    pub padding: Option<usize>,
+    pub dropout: DropoutRates,
+    pub encoder: Option<Box<ModelConfig>>,
 }
 
-impl DecoderConfig {
+impl ModelConfig {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         Self::parse(&read_json(&path)?).with_context(|| path.display().to_string())
@@ -96,8 +163,14 @@ impl DecoderConfig {
             bail!("the architecture `{name}` is not supported; Luthier trains {known}");
         };
         refuse_unsupported(family, json)?;
-        let config = if family == Family::Gpt2 { Self::parse_gpt2(keys)? } else { Self::parse_rotary(family, keys)? };
-        ensure!(config.windows.len() <= MAX_LAYERS, "more than {MAX_LAYERS} layers are not supported");
+        let config = match family {
+            Family::Gpt2 => Self::parse_gpt2(keys)?,
+            _ if family.is_t5() => Self::parse_t5(family, keys)?,
+            _ if family.is_like_bart() => Self::parse_bart(family, keys)?,
+            _ => Self::parse_rotary(family, keys)?,
+        };
+        let layers = config.encoder.as_ref().map_or(0, |encoder| encoder.windows.len()).max(config.windows.len());
+        ensure!(layers <= MAX_LAYERS, "more than {MAX_LAYERS} layers are not supported");
         ensure!(config.heads % config.key_heads == 0, "`num_key_value_heads` must divide `num_attention_heads`");
         Ok(config)
     }
@@ -108,32 +181,58 @@ impl DecoderConfig {
         classes.map_or("", |(.., classes)| classes[usize::from(self.task_head.is_some())])
     }
 
-    fn parse_gpt2(keys: Keys) -> Result<Self> {
-        let (width, heads) = (keys.size("n_embd", 768)?, keys.size("n_head", 12)?);
-        ensure!(width % heads == 0, "`n_head` must divide `n_embd`");
-        Ok(Self {
-            family: Family::Gpt2,
-            vocabulary: keys.size("vocab_size", 50257)?,
+    /// A block as GPT-2 has it, from which each family departs.
+    pub(crate) fn plain(family: Family, [vocabulary, width, layers, heads, context]: [usize; 5]) -> Self {
+        Self {
+            family,
+            vocabulary,
             width,
-            mlp_width: keys.size("n_inner", 4 * width)?,
+            mlp_width: 4 * width,
             heads,
             key_heads: heads,
             head_width: width / heads,
-            context: keys.size("n_positions", 1024)?,
-            norm_epsilon: keys.or("layer_norm_epsilon", 1e-5)?,
-            activation: activation(keys, "activation_function", "gelu_new")?,
-            windows: vec![None; keys.size("n_layer", 12)?],
+            context,
+            norm_epsilon: 1e-5,
+            activation: Activation::GeluTanh,
+            windows: vec![None; layers],
+            positions: None,
             rope: None,
             window_rope: None,
             attention_scale: ((width / heads) as f64).sqrt().recip(),
             attention_cap: None,
             logit_cap: None,
             parallel_residual: false,
-            task_head: TaskHead::parse(keys)?,
-            tied_head: keys.or("tie_word_embeddings", true)?,
+            task_head: None,
+            tied_head: true,
             query_key_value_bias: true,
             attention_output_bias: true,
             mlp_bias: true,
+            learns_biases: true,
+            gated: false,
+            post_norm: false,
+            causal: true,
+            embedding_scale: 1.0,
+            output_scale: 1.0,
+            padding: None,
+            dropout: DropoutRates::default(),
+            encoder: None,
+        }
+    }
+
+    fn parse_gpt2(keys: Keys) -> Result<Self> {
+        let (width, heads) = (keys.size("n_embd", 768)?, keys.size("n_head", 12)?);
+        ensure!(width % heads == 0, "`n_head` must divide `n_embd`");
+        let sizes =
+            [keys.size("vocab_size", 50257)?, width, keys.size("n_layer", 12)?, heads, keys.size("n_positions", 1024)?];
+        Ok(Self {
+            mlp_width: keys.size("n_inner", 4 * width)?,
+            norm_epsilon: keys.or("layer_norm_epsilon", 1e-5)?,
+            activation: named_activation(keys, "activation_function", "gelu_new")?,
+            positions: Some(Positions::Learned { offset: 0 }),
+            task_head: TaskHead::parse(keys)?,
+            tied_head: keys.or("tie_word_embeddings", true)?,
+            learns_biases: keys.or("bias", true)?,
+            ..Self::plain(Family::Gpt2, sizes)
         })
     }
 
@@ -158,22 +257,18 @@ impl DecoderConfig {
         let attention_bias = !matches!(family, Mistral | Qwen2 | Phi3) && keys.or("attention_bias", is_neox)?;
         let scale_by = if is_gemma { keys.or("query_pre_attn_scalar", 256.0)? } else { head_width as f64 };
         let cap = |key, usual: f64| keys.nullable(key, (family == Gemma2).then_some(usual));
+        let plain = Self::plain(family, [keys.size("vocab_size", vocabulary)?, width, 0, heads, rope.context]);
         Ok(Self {
-            family,
-            vocabulary: keys.size("vocab_size", vocabulary)?,
-            width,
             mlp_width: keys.size("intermediate_size", mlp_width)?,
-            heads,
             key_heads: if is_neox { heads } else { keys.size("num_key_value_heads", key_heads.unwrap_or(heads))? },
             head_width,
-            context: rope.context,
             norm_epsilon: match family {
                 GptNeoX => keys.or("layer_norm_eps", 1e-5)?,
                 _ => keys.or("rms_norm_eps", if family == Phi3 { 1e-5 } else { 1e-6 })?,
             },
             activation: match is_gemma {
-                true => activation(keys, "hidden_activation", "gelu_pytorch_tanh")?,
-                false => activation(keys, "hidden_act", if is_neox { "gelu" } else { "silu" })?,
+                true => named_activation(keys, "hidden_activation", "gelu_pytorch_tanh")?,
+                false => named_activation(keys, "hidden_act", if is_neox { "gelu" } else { "silu" })?,
             },
             windows: windows(family, keys, keys.size("num_hidden_layers", layers)?)?,
             rope: Some(rope),
@@ -187,6 +282,9 @@ impl DecoderConfig {
             query_key_value_bias: attention_bias || family == Qwen2,
             attention_output_bias: attention_bias,
             mlp_bias: is_neox || (family == Llama && keys.or("mlp_bias", false)?),
+            gated: !is_neox,
+            embedding_scale: if is_gemma { (width as f64).sqrt() } else { 1.0 },
+            ..plain
         })
     }
 }
@@ -203,6 +301,7 @@ fn refuse_unsupported(family: Family, json: &Value) -> Result<()> {
         ("scale_attn_weights", true.into()),
         ("scale_attn_by_inverse_layer_idx", false.into()),
         ("rope_interleaved", false.into()),
+        ("share_encoder_decoder_embeddings", true.into()),
     ];
     for (key, supported) in supported_values {
         ensure!(json[key].is_null() || json[key] == supported, "`{key}: {}` is not supported", json[key]);
@@ -210,7 +309,7 @@ fn refuse_unsupported(family: Family, json: &Value) -> Result<()> {
     Ok(())
 }
 
-fn activation(keys: Keys, key: &str, default: &str) -> Result<Activation> {
+pub(crate) fn named_activation(keys: Keys, key: &str, default: &str) -> Result<Activation> {
     Ok(match keys.or(key, default.to_owned())?.as_str() {
         "silu" | "swish" => Activation::Silu,
         "gelu" => Activation::Gelu,
@@ -264,14 +363,14 @@ mod tests {
             (json!({"model_type": "qwen3", "layer_types": ["linear_attention"]}), "linear_attention"),
             (json!({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": true}), "inverse_layer_idx"),
         ] {
-            let message = format!("{:#}", DecoderConfig::parse(&config).unwrap_err());
+            let message = format!("{:#}", ModelConfig::parse(&config).unwrap_err());
             assert!(message.contains(name), "{config}: {message}");
         }
     }
 
     #[test]
     fn a_null_window_is_none_and_an_absent_one_is_the_default() {
-        let window = |config| DecoderConfig::parse(&config).unwrap().windows[31];
+        let window = |config| ModelConfig::parse(&config).unwrap().windows[31];
         assert_eq!(window(json!({"model_type": "mistral"})), Some(4096));
         assert_eq!(window(json!({"model_type": "mistral", "sliding_window": null})), None);
         assert_eq!(window(json!({"model_type": "qwen2", "sliding_window": 8})), None);

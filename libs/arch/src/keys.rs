@@ -27,6 +27,12 @@ impl Keys<'_> {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
+    pub fn rate(self, key: &str, default: f64) -> Result<f64> {
+        let rate = self.or(key, default)?;
+        ensure!((0.0..1.0).contains(&rate), "`{key}` must be at least 0 and below 1, not {rate}");
+        Ok(rate)
+    }
+
     pub fn size(self, key: &str, default: usize) -> Result<usize> {
         let size = self.or(key, default)?;
         ensure!((1..=MAX_SIZE).contains(&size), "`{key}` must be from 1 to {MAX_SIZE}, not {size}");

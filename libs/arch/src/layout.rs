@@ -1,8 +1,8 @@
-//! The names and shapes of a decoder's tensors, as Transformers stores them.
+//! The names and shapes of a model's tensors, as Transformers stores them.
 
 use anyhow::{Result, bail};
 
-use crate::{DecoderConfig, Family};
+use crate::{Family, ModelConfig};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorLayout {
@@ -54,6 +54,7 @@ pub struct BlockLayout {
     pub projections: Projections<LinearLayout>,
     pub query_key_norms: Option<[NormLayout; 2]>,
     pub attention_output: LinearLayout,
+    pub cross: Option<CrossLayout>,
     pub mlp_norm: NormLayout,
     pub expansion: Expansion<LinearLayout>,
     pub down: LinearLayout,
@@ -61,66 +62,113 @@ pub struct BlockLayout {
     pub output_norms: Option<[NormLayout; 2]>,
 }
 
+/// Attention to the encoder's result.
+#[derive(Clone, Debug)]
+pub struct CrossLayout {
+    pub norm: NormLayout,
+    pub projections: [LinearLayout; 3],
+    pub output: LinearLayout,
+}
+
+/// An encoder or a decoder.
+#[derive(Clone, Debug)]
+pub struct StackLayout {
+    /// Learned positions, or T5's bias.
+    pub positions: Option<TensorLayout>,
+    pub embedding_norm: Option<NormLayout>,
+    pub blocks: Vec<BlockLayout>,
+    pub final_norm: Option<NormLayout>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub embedding: TensorLayout,
-    pub positions: Option<TensorLayout>,
-    pub blocks: Vec<BlockLayout>,
-    pub final_norm: NormLayout,
+    pub encoder: Option<StackLayout>,
+    pub decoder: StackLayout,
     /// Absent where the head is the embedding.
     pub head: Option<TensorLayout>,
+    /// Never trained.
+    pub logit_bias: Option<TensorLayout>,
 }
 
 impl Layout {
     pub const HEAD: &str = "lm_head.weight";
-
     pub const TASK_HEAD: &str = "score.weight";
+    pub const LOGIT_BIAS: &str = "final_logits_bias";
 
-    pub fn of(config: &DecoderConfig) -> Self {
+    pub fn of(config: &ModelConfig) -> Self {
         let [embedding, blocks, final_norm] = match config.family {
             Family::Gpt2 => ["transformer.wte.weight", "transformer.h", "transformer.ln_f"],
             Family::GptNeoX => ["gpt_neox.embed_in.weight", "gpt_neox.layers", "gpt_neox.final_layer_norm"],
+            family if family.is_t5() => ["shared.weight", "", ""],
+            family if family.is_like_bart() => ["model.shared.weight", "", ""],
             _ => ["model.embed_tokens.weight", "model.layers", "model.norm"],
         };
         let table = |name: &str, rows| TensorLayout { name: name.into(), shape: vec![rows, config.width] };
-        Self {
-            embedding: table(embedding, config.vocabulary),
-            positions: config.rope.is_none().then(|| table("transformer.wpe.weight", config.context)),
+        let lone_decoder = || StackLayout {
+            positions: config.positions.map(|_| table("transformer.wpe.weight", config.context)),
+            embedding_norm: None,
             blocks: (0..config.windows.len())
                 .map(|layer| BlockLayout::of(config, &format!("{blocks}.{layer}")))
                 .collect(),
-            final_norm: NormLayout::new(final_norm, config.width, config.family),
+            final_norm: Some(NormLayout::new(final_norm, config.width, config.family)),
+        };
+        let has_logit_bias = config.family.is_like_bart() && config.family != Family::M2m100;
+        Self {
+            embedding: table(embedding, config.vocabulary),
+            encoder: config.encoder.as_deref().map(StackLayout::of_seq2seq),
+            decoder: if config.encoder.is_some() { StackLayout::of_seq2seq(config) } else { lone_decoder() },
             head: match &config.task_head {
                 Some(head) => Some(table(Self::TASK_HEAD, head.labels.len())),
                 None => (!config.tied_head).then(|| table(Self::HEAD, config.vocabulary)),
             },
+            logit_bias: has_logit_bias
+                .then(|| TensorLayout { name: Self::LOGIT_BIAS.into(), shape: vec![1, config.vocabulary] }),
         }
     }
 
-    /// Whether `part` is part of a tensor's name, or is `embed`, `layer` or `head` and the tensor has that role.
-    pub fn is_named(&self, name: &str, part: &str) -> bool {
-        let is = |tensor: &TensorLayout| tensor.name == name;
+    fn stacks(&self) -> impl Iterator<Item = &StackLayout> {
+        self.encoder.iter().chain([&self.decoder])
+    }
+
+    /// `part` itself; or for `embed`, `layer` and `head`, parts of the names of the tensors with that role.
+    pub fn name_parts<'a>(&'a self, part: &'a str) -> Vec<&'a str> {
         match part {
-            "embed" => is(&self.embedding) || self.positions.iter().any(is),
-            "head" | "lm_head" => is(self.head.as_ref().unwrap_or(&self.embedding)),
-            "layer" => name.contains(".layers.") || name.contains(".h."),
-            _ => name.contains(part),
+            "embed" => self
+                .stacks()
+                .flat_map(|stack| &stack.positions)
+                .chain([&self.embedding])
+                .map(|tensor| tensor.name.as_str())
+                .collect(),
+            "head" | "lm_head" => vec![&self.head.as_ref().unwrap_or(&self.embedding).name],
+            "layer" => vec![".layers.", ".h.", ".block."],
+            _ => vec![part],
         }
+    }
+
+    pub fn is_named(&self, name: &str, part: &str) -> bool {
+        self.name_parts(part).iter().any(|part| name.contains(part))
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &LinearLayout> {
-        self.blocks.iter().flat_map(BlockLayout::linears)
+        self.stacks().flat_map(|stack| &stack.blocks).flat_map(BlockLayout::linears)
     }
 
     pub fn tensors(&self) -> Vec<&TensorLayout> {
-        let block_norms = self.blocks.iter().flat_map(|block| {
+        let block_norms = self.stacks().flat_map(|stack| &stack.blocks).flat_map(|block| {
             [&block.attention_norm, &block.mlp_norm]
                 .into_iter()
                 .chain([&block.query_key_norms, &block.output_norms].into_iter().flatten().flatten())
+                .chain(block.cross.iter().map(|cross| &cross.norm))
         });
-        let norms = block_norms.chain([&self.final_norm]).map(|norm| (&norm.weight, &norm.bias));
+        let outer_norms = self.stacks().flat_map(|stack| stack.embedding_norm.iter().chain(&stack.final_norm));
+        let norms = block_norms.chain(outer_norms).map(|norm| (&norm.weight, &norm.bias));
         let layers = self.linears().map(|linear| (&linear.weight, &linear.bias)).chain(norms);
-        let tables = [&self.embedding].into_iter().chain(&self.positions).chain(&self.head);
+        let tables = [&self.embedding]
+            .into_iter()
+            .chain(self.stacks().flat_map(|stack| &stack.positions))
+            .chain(&self.head)
+            .chain(&self.logit_bias);
         tables.chain(layers.flat_map(|(weight, bias)| [weight].into_iter().chain(bias))).collect()
     }
 
@@ -148,16 +196,12 @@ impl Layout {
 }
 
 impl BlockLayout {
-    fn of(config: &DecoderConfig, prefix: &str) -> Self {
-        let DecoderConfig { family, width, mlp_width, mlp_bias, query_key_value_bias: bias, .. } = *config;
+    fn of(config: &ModelConfig, prefix: &str) -> Self {
+        let ModelConfig { family, width, mlp_width, mlp_bias, query_key_value_bias: bias, .. } = *config;
         let (queries, keys) = (config.heads * config.head_width, config.key_heads * config.head_width);
         let norm = |name: &str, width| NormLayout::new(&format!("{prefix}.{name}"), width, family);
         let linear = |name: &str, inputs, outputs, bias: bool| {
-            let (module, transposed) = (format!("{prefix}.{name}"), family == Family::Gpt2);
-            let shape = if transposed { vec![inputs, outputs] } else { vec![outputs, inputs] };
-            let weight = TensorLayout { name: format!("{module}.weight"), shape };
-            let bias = bias.then(|| TensorLayout { name: format!("{module}.bias"), shape: vec![outputs] });
-            LinearLayout { module, inputs, outputs, transposed, weight, bias }
+            LinearLayout::new(format!("{prefix}.{name}"), [inputs, outputs], family == Family::Gpt2, bias)
         };
         let joint = |name| linear(name, width, queries + 2 * keys, bias);
         let up = |name, count: usize| linear(name, width, count * mlp_width, mlp_bias);
@@ -192,6 +236,7 @@ impl BlockLayout {
             query_key_norms: matches!(family, Family::Qwen3 | Family::Gemma3)
                 .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|name| norm(name, config.head_width))),
             attention_output: linear(attention_output, queries, width, config.attention_output_bias),
+            cross: None,
             mlp_norm: norm(mlp_norm, width),
             expansion,
             down: linear(down, mlp_width, width, mlp_bias),
@@ -202,7 +247,14 @@ impl BlockLayout {
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &LinearLayout> {
-        self.projections.all().iter().chain([&self.attention_output]).chain(self.expansion.all()).chain([&self.down])
+        let cross = self.cross.iter().flat_map(|cross| cross.projections.iter().chain([&cross.output]));
+        self.projections
+            .all()
+            .iter()
+            .chain([&self.attention_output])
+            .chain(cross)
+            .chain(self.expansion.all())
+            .chain([&self.down])
     }
 }
 
@@ -242,12 +294,21 @@ impl<L> Expansion<L> {
     }
 }
 
+impl LinearLayout {
+    pub(crate) fn new(module: String, [inputs, outputs]: [usize; 2], transposed: bool, bias: bool) -> Self {
+        let shape = if transposed { vec![inputs, outputs] } else { vec![outputs, inputs] };
+        let weight = TensorLayout { name: format!("{module}.weight"), shape };
+        let bias = bias.then(|| TensorLayout { name: format!("{module}.bias"), shape: vec![outputs] });
+        Self { module, inputs, outputs, transposed, weight, bias }
+    }
+}
+
 impl NormLayout {
-    fn new(module: &str, width: usize, family: Family) -> Self {
+    pub(crate) fn new(module: &str, width: usize, family: Family) -> Self {
         let vector = |part: &str| TensorLayout { name: format!("{module}.{part}"), shape: vec![width] };
         Self {
             weight: vector("weight"),
-            bias: matches!(family, Family::Gpt2 | Family::GptNeoX).then(|| vector("bias")),
+            bias: (matches!(family, Family::Gpt2 | Family::GptNeoX) || family.is_like_bart()).then(|| vector("bias")),
         }
     }
 }

@@ -1,21 +1,26 @@
-//! What is known of a model without libtorch: its config, its tensors' names and shapes, and its memory needs.
+//! What is known of a model without libtorch: its config, its tensors' names and shapes, its first values and its memory needs.
 
 mod config;
 mod head;
 mod keys;
 mod layout;
 mod memory;
+pub mod random;
 mod rope;
+mod seq2seq;
+mod start;
 
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-pub use config::{Activation, DecoderConfig, Family};
+pub use config::{Activation, DropoutRates, Family, ModelConfig, Positions};
 pub use head::{Problem, TaskHead};
 use keys::Keys;
-pub use layout::{BlockLayout, Expansion, Layout, LinearLayout, NormLayout, Projections, TensorLayout};
+pub use layout::{
+    BlockLayout, CrossLayout, Expansion, Layout, LinearLayout, NormLayout, Projections, StackLayout, TensorLayout,
+};
 pub use memory::{Footprint, Workload, most_logits};
 pub use rope::Rope;
 

@@ -1,6 +1,6 @@
 //! How much memory and disk a training run needs.
 
-use crate::{DecoderConfig, Layout};
+use crate::{Layout, ModelConfig};
 
 /// Up to eight CPU threads gain little from a pass with more activations than this, within these counts of tokens.
 const CPU_ACTIVATION_BYTES: u64 = 768 << 20;
@@ -8,6 +8,8 @@ const CPU_TOKENS: [u64; 2] = [512, 4096];
 const GPU_TOKENS: u64 = 32768;
 /// With its gradient and temporaries.
 const BYTES_PER_LOGIT: u64 = 10;
+/// With its dropout mask, and some padding.
+const BYTES_PER_SCORE: u64 = 16;
 
 /// The most logits that the loss holds at once.
 pub fn most_logits(on_gpu: bool) -> usize {
@@ -31,6 +33,8 @@ pub struct Workload {
     pub recompute: bool,
     /// Unfused ops keep their intermediate results for the backward pass.
     pub fused: bool,
+    /// The keys of each query whose scores are kept for the backward pass.
+    pub scored_keys: usize,
     pub on_gpu: bool,
 }
 
@@ -49,7 +53,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn of(config: &DecoderConfig, work: &Workload) -> Self {
+    pub fn of(config: &ModelConfig, work: &Workload) -> Self {
         let layout = Layout::of(config);
         let parameters: u64 = layout.tensors().iter().map(|tensor| tensor.elements() as u64).sum();
         let (own, (quantised, bits)) = (work.trained.iter().sum::<u64>(), work.quantised);
@@ -62,15 +66,21 @@ impl Footprint {
             + work.trained.iter().max().unwrap_or(&0) * 8;
         let (queries, keys) = (config.heads * config.head_width, config.key_heads * config.head_width);
         let mut values = 2 * config.width + 3 * (queries + keys) + 3 * config.mlp_width;
+        if config.encoder.is_some() {
+            values += config.width + 2 * (queries + keys);
+        }
         if work.adapter_dropout {
-            values += layout.blocks[0].linears().map(|linear| linear.inputs).sum::<usize>();
+            values += layout.decoder.blocks[0].linears().map(|linear| linear.inputs).sum::<usize>();
         }
         if work.dora {
-            values += layout.blocks[0].linears().map(|linear| linear.outputs).sum::<usize>();
+            values += layout.decoder.blocks[0].linears().map(|linear| linear.outputs).sum::<usize>();
         }
         let residual_bytes = 4 * config.width as u64;
-        let block_bytes = (2 * residual_bytes + values as u64 * work.value_bytes) * if work.fused { 1 } else { 2 };
-        let layers = layout.blocks.len() as u64;
+        let block_bytes = (2 * residual_bytes + values as u64 * work.value_bytes) * if work.fused { 1 } else { 2 }
+            + (work.scored_keys * config.heads) as u64 * BYTES_PER_SCORE;
+        // A token passes through the encoder or the decoder.
+        let layers =
+            config.encoder.iter().map(|encoder| encoder.windows.len()).fold(config.windows.len(), usize::max) as u64;
         let kept_bytes = layers * if work.recompute { residual_bytes } else { block_bytes };
         let cache_token_bytes = 3 * layers * keys as u64 * work.value_bytes;
         // Recomputation is asked for to save memory, not to spend it on larger passes.

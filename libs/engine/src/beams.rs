@@ -1,11 +1,11 @@
 //! Beam search, with Transformers' defaults: a finished answer's score is divided by its length.
 
 use anyhow::Result;
-use luthier_tensors::random::uniform;
+use luthier_arch::random::uniform;
 
 use crate::{
     generate::{Hypothesis, Step},
-    sampling::{candidates, highest, penalise},
+    sampling::{candidates, highest},
 };
 
 /// Each list has its best first.
@@ -59,7 +59,7 @@ impl Beams<'_> {
             let top = highest(scores)?;
             let log_sum = top + scores.iter().map(|logit| (logit - top).exp()).sum::<f32>().ln();
             scores.iter_mut().for_each(|score| *score -= log_sum);
-            penalise(scores, &hypothesis.ids, step.banned(), sampling);
+            step.constrain(scores, &hypothesis.ids);
             let candidate = |token: u32, divisor: f64, noise: f64| {
                 let score = hypothesis.score + f64::from(scores[token as usize]) / divisor;
                 Candidate { beam, token, score, rank: score + noise }

@@ -1,12 +1,12 @@
 //! Chooses the device, the precision and the threads, and says how much memory there is.
 
-use std::{cmp::Reverse, thread::available_parallelism};
+use std::{cmp::Reverse, collections::BTreeMap, thread::available_parallelism};
 
 use anyhow::{Context, Result, bail};
 use luthier_models::Placement;
 use luthier_protocol::Event;
 use luthier_recipe::{DeviceChoice, Precision, Resources};
-use luthier_tensors::device::{free_gpu_bytes, has_bf16, load_cuda};
+use luthier_tensors::device::{free_gpu_bytes, has_bf16, load_cuda, peak_gpu_bytes};
 use sysinfo::{CpuRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 use tch::{Device, Kind};
 
@@ -25,8 +25,8 @@ pub struct Memory {
 }
 
 impl Hardware {
-    /// Must come before any other tensor code.
-    pub fn choose(resources: &Resources, precision: Precision) -> Result<Self> {
+    /// Must come before any other tensor code. T5's activations overflow fp16, so `auto` gives that to no encoder.
+    pub fn choose(resources: &Resources, precision: Precision, has_encoder: bool) -> Result<Self> {
         let device = choose_device(resources.device)?;
         if device == Device::Cpu {
             luthier_tensors::keep_freed_pages();
@@ -35,7 +35,7 @@ impl Hardware {
         let threads =
             resources.threads.unwrap_or((tch::get_num_threads() as usize).min(available_parallelism()?.get()));
         tch::set_num_threads(threads as i32);
-        let precision = precision.on(device.is_cuda(), has_bf16(device));
+        let precision = precision.on(device.is_cuda() && !has_encoder, has_bf16(device));
         let (kind, is_native) = match precision {
             Precision::Bf16 => (Kind::BFloat16, has_bf16(device)),
             Precision::Fp16 => (Kind::Half, device.is_cuda()),
@@ -54,6 +54,19 @@ impl Hardware {
             Device::Cuda(index) => format!("cuda:{index}"),
             _ => "cpu".into(),
         }
+    }
+
+    pub fn peak_gpu_mib(&self) -> Option<u64> {
+        if let Device::Cuda(index) = self.placement.device { Some(peak_gpu_bytes(index) >> 20) } else { None }
+    }
+
+    /// By device.
+    pub fn peak_memory_mib(&self) -> BTreeMap<String, u64> {
+        self.peak_gpu_mib()
+            .map(|mib| (self.device_name(), mib))
+            .into_iter()
+            .chain([("cpu".into(), luthier_tensors::peak_rss_mib())])
+            .collect()
     }
 
     pub fn cpu_name() -> Result<String> {

@@ -1,13 +1,13 @@
-//! A decoder with its adapter and its chat format.
+//! A network with its adapter and its chat format.
 
 use std::rc::Rc;
 
-use luthier_models::{Cache, Decoder, Input, Lora, Span};
+use luthier_models::{Cache, Input, Lora, Network, Span};
 use luthier_prompts::ChatFormat;
 use tch::{Kind, Tensor};
 
 pub struct Model {
-    pub decoder: Decoder,
+    pub network: Network,
     pub adapter: Option<Rc<Lora>>,
     pub format: ChatFormat,
     /// False where dropout or noise makes the same tokens give each row other values.
@@ -15,30 +15,46 @@ pub struct Model {
 }
 
 impl Model {
-    /// fp32 `[outputs, vocabulary]`, or a task's outputs; outside training.
-    pub fn logits(&self, sequences: &[&[u32]], outputs: &[i64], caches: &mut [&mut Cache]) -> Tensor {
-        let (_guard, sequences) = (tch::no_grad_guard(), sequences.iter().map(|ids| Span { ids, ..Span::default() }));
-        let input = Input {
-            sequences: &sequences.collect::<Vec<_>>(),
-            outputs,
-            adapter: self.adapter.as_ref(),
-            training: None,
-        };
-        let hidden = self.decoder.forward(&input, caches);
-        if self.decoder.config.task_head.is_some() {
+    /// fp32 `[outputs, vocabulary]`, or a task's outputs; outside training. `sources` are for a model with an encoder.
+    pub fn logits(
+        &self,
+        sequences: &[&[u32]],
+        sources: &[&[u32]],
+        outputs: &[i64],
+        caches: &mut [&mut Cache],
+    ) -> Tensor {
+        let (_guard, adapter) = (tch::no_grad_guard(), self.adapter.as_ref());
+        let input = Input { sequences: &spans(sequences), sources: &spans(sources), outputs, adapter, training: None };
+        let hidden = self.network.forward(&input, caches);
+        if self.network.config.task_head.is_some() {
             self.task_outputs(&hidden)
         } else {
-            self.decoder.head.logits(&hidden)
+            self.network.head.logits(&hidden)
         }
+    }
+
+    /// A cache for each source, which is empty unless the model has an encoder.
+    pub fn read_sources(&self, sources: &[&[u32]]) -> Vec<Cache> {
+        tch::no_grad(|| {
+            self.network.read_sources(&Input {
+                sources: &spans(sources),
+                adapter: self.adapter.as_ref(),
+                ..Input::default()
+            })
+        })
     }
 
     /// fp32 `[rows, labels]`
     pub fn task_outputs(&self, hidden: &Tensor) -> Tensor {
-        hidden.to_kind(Kind::Float).matmul(&self.decoder.head.weight.tr())
+        hidden.to_kind(Kind::Float).matmul(&self.network.head.weight.tr())
     }
 
     /// Must follow any change to the weights.
     pub fn note_change(&self) {
         self.adapter.iter().for_each(|adapter| adapter.forget_norms());
     }
+}
+
+fn spans<'a>(sequences: &[&'a [u32]]) -> Vec<Span<'a>> {
+    sequences.iter().map(|ids| Span { ids, ..Span::default() }).collect()
 }

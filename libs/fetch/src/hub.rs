@@ -16,18 +16,18 @@ use hf_hub::{
     HFClient, HFError, HFRepository, RepoTypeModel,
     progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler},
 };
-use luthier_arch::{DecoderConfig, read_json};
+use luthier_arch::{ModelConfig, read_json};
+use luthier_protocol::model_files::{self, SENTENCEPIECE, SETTINGS, TOKENIZER};
 use serde_json::Value;
 use tokio::time::timeout;
+
+use crate::Need;
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-const TOKENIZER: &str = "tokenizer.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
-const SETTINGS: [&str; 4] =
-    ["tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "generation_config.json"];
 /// How long the Hub may take to name a revision's commit, with and without a cached copy to fall back on.
 const PATIENCE_WITH_CACHE: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -50,12 +50,12 @@ pub fn cache_entry(id: &str) -> String {
     format!("models--{}", id.replace('/', "--"))
 }
 
-/// The snapshot's folder and its commit. Without `weights`, the config and tokenizer alone are fetched.
+/// The snapshot's folder and its commit.
 pub fn fetch(
     id: &str,
     revision: &str,
     access: Option<Access>,
-    weights: bool,
+    need: Need,
     on_download: impl Fn(Download) + Send + Sync + 'static,
 ) -> Result<(PathBuf, String)> {
     let root = access.as_ref().map_or_else(hf_hub::resolve_cache_dir, |access| access.cache.clone());
@@ -64,7 +64,7 @@ pub fn fetch(
     let snapshot = |commit: &str| (cache.join("snapshots").join(commit), commit.to_owned());
     let known_commit =
         if is_commit(revision) { Some(revision.to_owned()) } else { fs::read_to_string(&reference).ok() };
-    let cached = known_commit.map(|commit| snapshot(commit.trim())).filter(|(folder, _)| is_whole(folder, weights));
+    let cached = known_commit.map(|commit| snapshot(commit.trim())).filter(|(folder, _)| is_whole(folder, need));
     if is_offline() || (is_commit(revision) && cached.is_some()) {
         return cached.with_context(|| format!("the model `{id}` is not in the cache, and HF_HUB_OFFLINE is set"));
     }
@@ -89,7 +89,7 @@ pub fn fetch(
         let (folder, commit) = snapshot(&info.sha.filter(|sha| is_commit(sha)).context("the Hub named no commit")?);
         let listed: BTreeSet<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
         let source = Source { repository, commit: &commit, on_download: Arc::new(on_download) };
-        source.download_model(&folder, &listed, weights).await?;
+        source.download_model(&folder, &listed, need).await?;
         if !is_commit(revision) && fs::read_to_string(&reference).ok().as_ref() != Some(&commit) {
             fs::create_dir_all(reference.parent().unwrap_or(&cache)).and_then(|()| fs::write(&reference, &commit))?;
         }
@@ -109,27 +109,37 @@ struct Source<'a> {
 impl Source<'_> {
     /// The config comes first, so that an unsupported model is refused before its weights arrive. The weights come
     /// last, so that a snapshot that has them is whole.
-    async fn download_model(&self, folder: &Path, listed: &BTreeSet<String>, with_weights: bool) -> Result<()> {
+    async fn download_model(&self, folder: &Path, listed: &BTreeSet<String>, need: Need) -> Result<()> {
+        let with_weights = need == Need::Weights;
         if listed.contains(ADAPTER_CONFIG) && !listed.contains(WEIGHTS) && !listed.contains(INDEX) {
             ensure!(listed.contains(ADAPTER_WEIGHTS), "it has no {ADAPTER_WEIGHTS}, and other formats are not read");
-            let files = SETTINGS
-                .into_iter()
-                .chain([TOKENIZER, "luthier.json", ADAPTER_CONFIG])
+            let files = model_files::of_format()
+                .chain(["luthier.json", ADAPTER_CONFIG])
                 .chain(with_weights.then_some(ADAPTER_WEIGHTS));
             for file in files.filter(|file| listed.contains(*file)) {
                 self.download(file).await?;
             }
             return Ok(());
         }
-        ensure!(listed.contains(CONFIG), "it has no {CONFIG}, so it is not a Transformers model");
-        self.download(CONFIG).await?;
-        DecoderConfig::parse(&read_json(&folder.join(CONFIG))?)?;
-        ensure!(listed.contains(TOKENIZER), "it has no {TOKENIZER}");
         ensure!(
-            listed.contains(WEIGHTS) || listed.contains(INDEX),
+            need == Need::Tokenizer || listed.contains(CONFIG),
+            "it has no {CONFIG}, so it is not a Transformers model"
+        );
+        if listed.contains(CONFIG) {
+            self.download(CONFIG).await?;
+        }
+        let has_encoder =
+            need > Need::Tokenizer && ModelConfig::parse(&read_json(&folder.join(CONFIG))?)?.encoder.is_some();
+        ensure!(
+            listed.contains(TOKENIZER) || (has_encoder && SENTENCEPIECE.iter().any(|file| listed.contains(*file))),
+            "it has no {TOKENIZER}"
+        );
+        ensure!(
+            !with_weights || listed.contains(WEIGHTS) || listed.contains(INDEX),
             "it has no safetensors weights, and other formats are not read"
         );
-        for file in SETTINGS.into_iter().chain([TOKENIZER]).filter(|file| listed.contains(*file)) {
+        let is_used = |file: &str| has_encoder || file == TOKENIZER || SETTINGS.contains(&file);
+        for file in model_files::of_format().filter(|file| listed.contains(*file) && is_used(file)) {
             self.download(file).await?;
         }
         if !with_weights {
@@ -205,10 +215,13 @@ fn shards(folder: &Path) -> Result<BTreeSet<String>> {
         .collect()
 }
 
-fn is_whole(folder: &Path, with_weights: bool) -> bool {
+fn is_whole(folder: &Path, need: Need) -> bool {
+    let with_weights = need == Need::Weights;
     let has = |file: &str| folder.join(file).exists();
     let has_weights = || shards(folder).is_ok_and(|shards| shards.iter().all(|shard| has(shard)));
-    (has(CONFIG) && has(TOKENIZER) && (!with_weights || has_weights()))
+    ((has(CONFIG) || need == Need::Tokenizer)
+        && model_files::has_vocabulary(folder)
+        && (!with_weights || has_weights()))
         || (has(ADAPTER_CONFIG) && (!with_weights || has(ADAPTER_WEIGHTS)))
 }
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use luthier_protocol::ModelFolders;
+use luthier_recipe::Recipe;
 use luthier_weights::AdapterConfig;
 
 pub use hub::{Download, is_transient};
@@ -21,19 +22,33 @@ pub struct Model {
     pub pinned: String,
 }
 
+/// Which of a Hub model's files are fetched. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Need {
+    Tokenizer,
+    Config,
+    Weights,
+}
+
+impl Need {
+    /// As much of `self` as the recipe has use for.
+    pub fn within(self, recipe: &Recipe) -> Self {
+        match recipe.model.described() {
+            Some(_) => Self::Tokenizer,
+            None if recipe.pretrained => self,
+            None => Self::Config,
+        }
+    }
+}
+
 /// `reference` is a folder, or a Hub id with an optional `@REVISION`.
-pub fn find(reference: &str, on_download: impl Fn(Download) + Send + Sync + 'static) -> Result<Model> {
+pub fn find(reference: &str, need: Need, on_download: impl Fn(Download) + Send + Sync + 'static) -> Result<Model> {
     let path = Path::new(reference);
     if path.is_dir() {
         let folder = path.canonicalize()?;
         return Ok(Model { pinned: folder.to_string_lossy().into_owned(), folder });
     }
-    from_hub(reference, None, true, on_download)
-}
-
-/// Like [`find`], but a Hub model's folder may hold no more than its config and tokenizer.
-pub fn find_without_weights(reference: &str) -> Result<Model> {
-    if Path::new(reference).is_dir() { find(reference, drop) } else { from_hub(reference, None, false, drop) }
+    from_hub(reference, None, need, on_download)
 }
 
 /// A model with all that it needs.
@@ -44,16 +59,28 @@ pub struct Whole {
     pub base_name: String,
 }
 
+impl Whole {
+    /// Its lasting name, if it is an adapter.
+    pub fn adapter_name(&self) -> Option<String> {
+        self.folders.adapter.as_ref().map(|_| self.pinned.clone())
+    }
+
+    /// Pins the recipe to what was `found` for it. Gives the folders and the base model's name, as the engine takes them.
+    pub fn settle(found: Option<Self>, recipe: &mut Recipe) -> (Option<ModelFolders>, String) {
+        let Some(Self { folders, pinned, base_name }) = found else { return (None, String::new()) };
+        if recipe.earlier_experiment().is_none() {
+            recipe.model.pin(&pinned);
+        }
+        (Some(folders), if recipe.model.described().is_some() { String::new() } else { base_name })
+    }
+}
+
 impl Model {
     /// For an adapter, `find` is asked for its base model.
     pub fn with_base(self, find: impl FnOnce(&str) -> Result<Model>) -> Result<Whole> {
         let Self { folder, pinned } = self;
         let Some(config) = AdapterConfig::read(&folder)? else {
-            return Ok(Whole {
-                folders: ModelFolders { base: folder, adapter: None },
-                base_name: pinned.clone(),
-                pinned,
-            });
+            return Ok(Whole { folders: folder.into(), base_name: pinned.clone(), pinned });
         };
         let hint = if config.extras.base_hash.is_some() {
             " (if it has moved, repeat the train command with the new folder)"
@@ -70,11 +97,11 @@ impl Model {
 fn from_hub(
     reference: &str,
     access: Option<hub::Access>,
-    weights: bool,
+    need: Need,
     on_download: impl Fn(Download) + Send + Sync + 'static,
 ) -> Result<Model> {
     let (id, revision) = hub_id(reference)?;
-    let (folder, commit) = hub::fetch(id, revision, access, weights, on_download)?;
+    let (folder, commit) = hub::fetch(id, revision, access, need, on_download)?;
     Ok(Model { folder, pinned: format!("{id}@{commit}") })
 }
 

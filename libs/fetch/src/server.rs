@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use luthier_protocol::{Cache, Held, RunFolder};
 
-use crate::{Model, Whole, from_hub, hub, hub_id};
+use crate::{Model, Need, Whole, from_hub, hub, hub_id};
 
 /// A model that a server has agreed to read for a caller.
 #[derive(Clone)]
@@ -51,7 +51,7 @@ impl Source {
         cache: &Cache,
         project: &str,
         token: Option<&str>,
-        weights: bool,
+        need: Need,
     ) -> Result<(Model, Option<Held>)> {
         let reference = match self {
             Self::Folder(folder) => {
@@ -63,7 +63,7 @@ impl Source {
         let held = cache.hold(&group, &hub::cache_entry(hub_id(reference)?.0))?;
         let access =
             hub::Access { cache: held.folder.with_file_name(""), token: token.map(|token| token.trim().into()) };
-        let model = from_hub(reference, Some(access), weights, drop).map_err(|error| {
+        let model = from_hub(reference, Some(access), need, drop).map_err(|error| {
             let message =
                 token.iter().fold(format!("{error:#}"), |message, token| message.replace(token.trim(), "[secret]"));
             if hub::is_transient(&error) { std::io::Error::other(message).into() } else { anyhow!(message) }
@@ -82,8 +82,14 @@ pub struct ServerModels {
 }
 
 impl ServerModels {
-    /// The recipe's model, and the cache entries that hold it. `run` has the files of an earlier experiment.
-    pub fn find(&self, recipe: &luthier_recipe::Recipe, run: &RunFolder, weights: bool) -> Result<(Whole, Vec<Held>)> {
+    /// The recipe's model or a new one's tokenizer, and the cache entries that hold it. `run` has the files of an earlier experiment.
+    pub fn find(
+        &self,
+        recipe: &luthier_recipe::Recipe,
+        run: &RunFolder,
+        need: Need,
+    ) -> Result<(Option<Whole>, Vec<Held>)> {
+        let Some(reference) = recipe.model.reference() else { return Ok((None, Vec::new())) };
         let (mut held, allowed) = (Vec::new(), [&self.allowed[..], &[run.path().into()]].concat());
         let mut find = |reference: &str| {
             let source = match Source::new(reference, &allowed)? {
@@ -92,13 +98,14 @@ impl ServerModels {
                 }
                 source => source,
             };
-            let (model, entry) = source.fetch(&self.cache, &self.project, self.token.as_deref(), weights)?;
+            let (model, entry) =
+                source.fetch(&self.cache, &self.project, self.token.as_deref(), need.within(recipe))?;
             held.extend(entry);
             Ok(model)
         };
         let inherited = recipe.earlier_experiment().map(|_| run.inherited_model()).transpose()?;
-        let whole = find(&inherited.map_or(recipe.model.clone(), |folder| folder.to_string_lossy().into()))?
+        let whole = find(&inherited.map_or(reference.to_owned(), |folder| folder.to_string_lossy().into()))?
             .with_base(&mut find)?;
-        Ok((Whole { pinned: recipe.earlier_experiment().map_or(whole.pinned, Into::into), ..whole }, held))
+        Ok((Some(whole), held))
     }
 }

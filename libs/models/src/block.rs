@@ -1,35 +1,53 @@
-//! One decoder block: attention, then an MLP, each added to the fp32 residual stream.
+//! One block: attention, in an encoder's decoder attention to the source too, then an MLP; each is added to the fp32
+//! residual stream.
 
 use std::rc::Rc;
 
 use anyhow::Result;
-use luthier_arch::{Activation, BlockLayout, DecoderConfig, Expansion, NormLayout, Projections};
-use luthier_tensors::ops::{self, Attention, Segments};
-use tch::Tensor;
+use luthier_arch::{BlockLayout, CrossLayout, Expansion, ModelConfig, NormLayout, Projections};
+use luthier_tensors::ops::{self, Attention};
+use tch::{Kind, Tensor};
 
 use crate::{
     cache::LayerCache,
-    layers::{Linear, Norm, Pass},
+    layers::{Linear, Norm, Pass, Site},
     parameters::Loader,
 };
 
 pub(crate) struct Block {
-    config: Rc<DecoderConfig>,
+    config: Rc<ModelConfig>,
     window: Option<usize>,
     attention_norm: Norm,
     projections: Projections<Linear>,
     query_key_norms: Option<[Norm; 2]>,
     attention_output: Linear,
+    cross: Option<Cross>,
     mlp_norm: Norm,
     expansion: Expansion<Linear>,
     down: Linear,
     output_norms: Option<[Norm; 2]>,
 }
 
+struct Cross {
+    norm: Norm,
+    /// For queries, keys, values and the output.
+    linears: [Linear; 4],
+}
+
+/// What a block reads beside its input.
+#[derive(Clone, Copy)]
+pub(crate) struct Surroundings<'a> {
+    pub pass: &'a Pass,
+    /// T5's, by distance.
+    pub bias: Option<&'a Tensor>,
+    /// The encoder's result, unless the caches have it.
+    pub source: Option<&'a Tensor>,
+}
+
 impl Block {
     pub fn load(
         layout: &BlockLayout,
-        config: &Rc<DecoderConfig>,
+        config: &Rc<ModelConfig>,
         window: Option<usize>,
         loader: &mut Loader,
     ) -> Result<Self> {
@@ -38,6 +56,11 @@ impl Block {
                 .map(|[first, second]| anyhow::Ok([Norm::load(first, loader)?, Norm::load(second, loader)?]))
                 .transpose()
         };
+        let cross = |CrossLayout { norm, projections: [query, key, value], output }: &CrossLayout,
+                     loader: &mut Loader| {
+            let [query, key, value, output] = [query, key, value, output].map(|linear| Linear::load(linear, loader));
+            anyhow::Ok(Cross { norm: Norm::load(norm, loader)?, linears: [query?, key?, value?, output?] })
+        };
         Ok(Self {
             config: config.clone(),
             window,
@@ -45,6 +68,7 @@ impl Block {
             projections: layout.projections.try_map(|linear| Linear::load(linear, loader))?,
             query_key_norms: norms(&layout.query_key_norms, loader)?,
             attention_output: Linear::load(&layout.attention_output, loader)?,
+            cross: layout.cross.as_ref().map(|layout| cross(layout, loader)).transpose()?,
             mlp_norm: Norm::load(&layout.mlp_norm, loader)?,
             expansion: layout.expansion.try_map(|linear| Linear::load(linear, loader))?,
             down: Linear::load(&layout.down, loader)?,
@@ -53,41 +77,70 @@ impl Block {
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        self.projections.all().iter().chain(self.expansion.all()).chain([&self.attention_output, &self.down])
+        let cross = self.cross.iter().flat_map(|cross| &cross.linears);
+        self.projections
+            .all()
+            .iter()
+            .chain(self.expansion.all())
+            .chain([&self.attention_output, &self.down])
+            .chain(cross)
     }
 
     /// `input` is `[tokens, width]`. `caches` is empty, or has one for each sequence.
-    pub fn forward(&self, input: &Tensor, pass: &Pass, caches: Vec<&mut LayerCache>) -> Tensor {
-        let add = |half: usize, residual: &Tensor, layer: &Linear, inner: &Tensor| match &self.output_norms {
-            Some(norms) => residual + norms[half].forward(&layer.forward(inner, pass)),
-            None => layer.add_to(Some(residual), inner, pass),
+    pub fn forward(&self, input: &Tensor, around: Surroundings, caches: &mut [&mut LayerCache]) -> Tensor {
+        let (pass, is_post_norm) = (around.pass, self.config.post_norm);
+        let open =
+            |norm: &Norm, hidden: &Tensor| if is_post_norm { hidden.to_kind(norm.kind) } else { norm.forward(hidden) };
+        let close = |norm: &Norm, residual: &Tensor, layer: &Linear, inner: &Tensor, half: usize| {
+            let output_norm = self.output_norms.as_ref().map(|norms| &norms[half]);
+            let result =
+                || output_norm.into_iter().fold(layer.forward(inner, pass), |result, norm| norm.forward(&result));
+            let sum = match pass.dropout(pass.rates.residual, layer.site(Site::Output)) {
+                Some(dropout) => dropout.apply(&result(), Some(residual)),
+                None if output_norm.is_some() => residual + result(),
+                None => layer.add_to(Some(residual), inner, pass),
+            };
+            if is_post_norm { norm.forward_as(&sum, Kind::Float) } else { sum }
         };
-        let attended = self.attend(&self.attention_norm.forward(input), pass, caches);
-        let hidden = add(0, input, &self.attention_output, &attended);
-        let mlp_input = self.mlp_norm.forward(if self.config.parallel_residual { input } else { &hidden });
-        add(1, &hidden, &self.down, &self.expand(&mlp_input, pass))
+
+        let attended = self.attend(&open(&self.attention_norm, input), around, caches);
+        let mut hidden = close(&self.attention_norm, input, &self.attention_output, &attended, 0);
+        if let Some(Cross { norm, linears: [query, .., output] }) = &self.cross {
+            let attended =
+                self.attend_to_source(&self.by_head(query, &open(norm, &hidden), pass), output, around, caches);
+            hidden = close(norm, &hidden, output, &attended, 0);
+        }
+        let mlp_input = open(&self.mlp_norm, if self.config.parallel_residual { input } else { &hidden });
+        close(&self.mlp_norm, &hidden, &self.down, &self.expand(&mlp_input, pass), 1)
+    }
+
+    /// The keys and values of the encoder's result, where `pass` is the encoder's.
+    pub fn read_source(&self, source: &Tensor, pass: &Pass) -> [Tensor; 2] {
+        let [_, key, value, _] = &self.cross.as_ref().expect("a decoder of a source").linears;
+        [key, value].map(|linear| self.by_head(linear, source, pass))
     }
 
     fn expand(&self, input: &Tensor, pass: &Pass) -> Tensor {
-        let activate = |input: &Tensor| match self.config.activation {
-            Activation::Silu => input.silu(),
-            Activation::Gelu => input.gelu("none"),
-            Activation::GeluTanh => input.gelu("tanh"),
-            Activation::Relu => input.relu(),
+        let parts = match &self.expansion {
+            Expansion::JointGated(joint) => joint.forward(input, pass).chunk(2, -1),
+            layers => layers.all().iter().map(|linear| linear.forward(input, pass)).collect(),
         };
-        let [gate, up] = match &self.expansion {
-            Expansion::Plain(up) => return activate(&up.forward(input, pass)),
-            Expansion::JointGated(joint) => joint.forward(input, pass).chunk(2, -1).try_into().expect("two halves"),
-            Expansion::Gated(both) => both.each_ref().map(|linear| linear.forward(input, pass)),
-        };
-        if self.config.activation == Activation::Silu { ops::swiglu(&gate, &up) } else { activate(&gate) * up }
+        pass.dropped(
+            ops::activate(self.config.activation, &parts[0], parts.get(1)),
+            pass.rates.activation,
+            self.down.site(Site::Input),
+        )
     }
 
-    /// Queries, keys and values, each `[tokens, heads, head width]`.
+    /// `[tokens, heads, head width]`
+    fn by_head(&self, linear: &Linear, input: &Tensor, pass: &Pass) -> Tensor {
+        linear.forward(input, pass).unflatten(-1, [-1, self.config.head_width as i64])
+    }
+
+    /// Queries, keys and values.
     fn project(&self, input: &Tensor, pass: &Pass) -> [Tensor; 3] {
-        let [heads, key_heads, width] =
-            [self.config.heads, self.config.key_heads, self.config.head_width].map(|size| size as i64);
-        let by_head = |linear: &Linear| linear.forward(input, pass).unflatten(-1, [-1, width]);
+        let (heads, key_heads) = (self.config.heads as i64, self.config.key_heads as i64);
+        let by_head = |linear: &Linear| self.by_head(linear, input, pass);
         let parts = match &self.projections {
             Projections::Joint(joint) => by_head(joint).split_with_sizes([heads, key_heads, key_heads], 1),
             Projections::JointByHead(joint) => by_head(joint).unflatten(1, [heads, 3]).unbind(2),
@@ -103,24 +156,63 @@ impl Block {
         }
     }
 
-    fn attend(&self, input: &Tensor, pass: &Pass, caches: Vec<&mut LayerCache>) -> Tensor {
-        let ([query, key, value], segments) = (self.project(input, pass), &pass.segments);
-        let (scale, cap) = (self.config.attention_scale, self.config.attention_cap);
-        let attention =
-            Attention { queries: segments, keys: segments, causal: true, window: self.window, scale, cap, bias: None };
-        if let Some((keys, tokens)) = &pass.borrowed {
-            return Attention { keys, ..attention }
-                .apply(&query, &key.index_select(0, tokens), &value.index_select(0, tokens))
-                .flatten(1, -1);
-        } else if caches.is_empty() {
-            return attention.apply(&query, &key, &value).flatten(1, -1);
+    /// Over all of each sequence. `output` is the layer that follows it.
+    fn attention<'a>(&self, output: &Linear, pass: &'a Pass) -> Attention<'a> {
+        Attention {
+            queries: &pass.segments,
+            keys: &pass.segments,
+            causal: false,
+            window: None,
+            scale: self.config.attention_scale,
+            cap: self.config.attention_cap,
+            bias: None,
+            dropout: pass.dropout(pass.rates.attention, output.site(Site::Input)),
         }
-        let [queries, keys, values] = [query, key, value].map(|packed| segments.split(&packed));
-        let one_sequence = |(index, cache): (usize, &mut LayerCache)| {
-            let [key, value] = cache.extend([&keys[index], &values[index]], self.window);
-            let [new, seen] = [&queries[index], &key].map(|rows| Segments::new([rows.size()[0] as usize]));
-            Attention { queries: &new, keys: &seen, ..attention }.apply(&queries[index], &key, &value)
+    }
+
+    fn attend(
+        &self,
+        input: &Tensor,
+        Surroundings { pass, bias, .. }: Surroundings,
+        caches: &mut [&mut LayerCache],
+    ) -> Tensor {
+        let [query, key, value] = self.project(input, pass);
+        let attention = Attention {
+            causal: self.config.causal,
+            window: self.window,
+            bias,
+            ..self.attention(&self.attention_output, pass)
         };
-        Tensor::cat(&caches.into_iter().enumerate().map(one_sequence).collect::<Vec<_>>(), 0).flatten(1, -1)
+        let attended = if let Some((keys, tokens)) = &pass.borrowed {
+            Attention { keys, ..attention }.apply(&query, &key.index_select(0, tokens), &value.index_select(0, tokens))
+        } else if caches.is_empty() {
+            attention.apply(&query, &key, &value)
+        } else {
+            let new = pass.segments.split(&Tensor::stack(&[key, value], 1));
+            let seen: Vec<_> = caches.iter_mut().zip(&new).map(|(cache, new)| cache.extend(new, self.window)).collect();
+            attention.apply_to_caches(&query, &seen)
+        };
+        attended.flatten(1, -1)
+    }
+
+    fn attend_to_source(
+        &self,
+        query: &Tensor,
+        output: &Linear,
+        Surroundings { pass, source, .. }: Surroundings,
+        caches: &[&mut LayerCache],
+    ) -> Tensor {
+        let attention = self.attention(output, pass);
+        let attended = match source.zip(pass.source.as_deref()) {
+            Some((source, its_pass)) => {
+                let [key, value] = self.read_source(source, its_pass);
+                Attention { keys: &its_pass.segments, ..attention }.apply(query, &key, &value)
+            }
+            None => attention.apply_to_caches(
+                query,
+                &caches.iter().flat_map(|cache| &cache.source).map(Tensor::shallow_clone).collect::<Vec<_>>(),
+            ),
+        };
+        attended.flatten(1, -1)
     }
 }

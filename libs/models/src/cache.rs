@@ -8,45 +8,54 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// The tokens that it holds.
+    /// The tokens that it holds, apart from any source.
     pub fn tokens(&self) -> usize {
         self.layers.first().map_or(0, |layer| layer.tokens as usize)
     }
 }
 
+/// Each tensor is `[tokens, 2, heads, width]`: keys, then values.
 #[derive(Default)]
 pub(crate) struct LayerCache {
-    /// Keys and values, each `[capacity, heads, width]`.
-    buffers: Option<[Tensor; 2]>,
+    /// With room to grow.
+    buffer: Option<Tensor>,
     tokens: i64,
+    /// Of the encoder's result. It never changes, so copies share it.
+    pub source: Option<Tensor>,
 }
 
 impl Clone for LayerCache {
     fn clone(&self) -> Self {
-        Self { buffers: self.buffers.as_ref().map(|buffers| buffers.each_ref().map(Tensor::copy)), tokens: self.tokens }
+        Self {
+            buffer: self.grown(self.tokens + 1),
+            tokens: self.tokens,
+            source: self.source.as_ref().map(Tensor::shallow_clone),
+        }
     }
 }
 
 impl LayerCache {
+    pub fn of_source(source: Tensor) -> Self {
+        Self { source: Some(source), ..Self::default() }
+    }
+
     /// Appends keys and values, and gives all that the new tokens can see.
-    pub fn extend(&mut self, new: [&Tensor; 2], window: Option<usize>) -> [Tensor; 2] {
-        let (start, size) = (self.tokens, new[0].size());
-        self.tokens += size[0];
-        let buffers = match self.buffers.take() {
-            Some(buffers) if buffers[0].size()[0] >= self.tokens => buffers,
-            old => [0, 1].map(|index| {
-                let grown = new[index]
-                    .new_empty([self.tokens * 3 / 2 + 64, size[1], size[2]], (new[index].kind(), new[index].device()));
-                old.iter().for_each(|old| grown.narrow(0, 0, start).copy_(&old[index].narrow(0, 0, start)));
-                grown
-            }),
-        };
-        let first = window.map_or(0, |window| (start + 1 - window as i64).max(0));
-        let seen = [0, 1].map(|index| {
-            buffers[index].narrow(0, start, size[0]).copy_(new[index]);
-            buffers[index].narrow(0, first, self.tokens - first)
-        });
-        self.buffers = Some(buffers);
-        seen
+    pub fn extend(&mut self, new: &Tensor, window: Option<usize>) -> Tensor {
+        let (start, end) = (self.tokens, self.tokens + new.size()[0]);
+        if self.buffer.get_or_insert_with(|| new.shallow_clone().narrow(0, 0, 0)).size()[0] < end {
+            self.buffer = self.grown(end * 3 / 2 + 16);
+        }
+        self.tokens = end;
+        let (buffer, first) =
+            (self.buffer.as_ref().expect("just made"), window.map_or(0, |window| (start + 1 - window as i64).max(0)));
+        buffer.narrow(0, start, end - start).copy_(new);
+        buffer.narrow(0, first, end - first)
+    }
+
+    fn grown(&self, capacity: i64) -> Option<Tensor> {
+        let old = self.buffer.as_ref()?;
+        let grown = old.new_empty([&[capacity], &old.size()[1..]].concat(), (old.kind(), old.device()));
+        grown.narrow(0, 0, self.tokens).copy_(&old.narrow(0, 0, self.tokens));
+        Some(grown)
     }
 }

@@ -3,11 +3,8 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use luthier_arch::{LinearLayout, NormLayout};
-use luthier_tensors::{
-    ops::{self, DropoutKeys, LowRank, Rotation, Segments, Weight},
-    random::hash_name,
-};
+use luthier_arch::{DropoutRates, LinearLayout, NormLayout, random::hash_name};
+use luthier_tensors::ops::{self, Dropout, DropoutKeys, LowRank, Rotation, Segments, Weight};
 use tch::{Kind, Tensor};
 
 use crate::{Lora, parameters::Loader};
@@ -23,18 +20,44 @@ pub(crate) struct Pass {
     pub adapter: Option<Rc<Lora>>,
     /// Present in training only.
     pub dropout_keys: Option<DropoutKeys>,
+    pub rates: DropoutRates,
+    /// The encoder's pass.
+    pub source: Option<Rc<Pass>>,
+}
+
+impl Pass {
+    pub fn dropout(&self, rate: f64, site: u32) -> Option<Dropout<'_>> {
+        self.dropout_keys.as_ref().filter(|_| rate > 0.0).map(|keys| Dropout { rate, keys, site })
+    }
+
+    pub fn dropped(&self, input: Tensor, rate: f64, site: u32) -> Tensor {
+        self.dropout(rate, site).map(|dropout| dropout.apply(&input, None)).unwrap_or(input)
+    }
+}
+
+/// Where, round a linear layer, dropout acts.
+pub(crate) enum Site {
+    Adapter,
+    Input,
+    Output,
 }
 
 pub(crate) struct Linear {
     pub module: String,
+    name_hash: u64,
     pub weight: Weight,
     bias: Option<Tensor>,
 }
 
 impl Linear {
+    pub fn site(&self, site: Site) -> u32 {
+        self.name_hash.rotate_right(21 * site as u32) as u32
+    }
+
     pub fn load(layout: &LinearLayout, loader: &mut Loader) -> Result<Self> {
         Ok(Self {
             module: layout.module.clone(),
+            name_hash: hash_name(&layout.module),
             weight: loader.load_weight(layout)?,
             bias: loader.load_optional(&layout.bias)?,
         })
@@ -52,8 +75,7 @@ impl Linear {
         else {
             return whole.apply(input);
         };
-        let keys = pass.dropout_keys.as_ref().filter(|_| lora.dropout > 0.0);
-        let dropped = keys.map(|keys| ops::dropout(input, lora.dropout, keys, hash_name(&self.module) as u32));
+        let dropped = pass.dropout(lora.dropout, self.site(Site::Adapter)).map(|dropout| dropout.apply(input, None));
         let adapter = LowRank { a: &layer.a, b: &layer.b, scale: lora.scale, input: None };
         let Some(gains) = layer.gains(&self.weight, lora.scale) else {
             return ops::Linear { adapter: Some(LowRank { input: dropped.as_ref(), ..adapter }), ..whole }.apply(input);
@@ -74,7 +96,7 @@ pub(crate) struct Norm {
     /// The weight is the gain less one.
     is_offset: bool,
     epsilon: f64,
-    kind: Kind,
+    pub kind: Kind,
 }
 
 impl Norm {
@@ -89,12 +111,11 @@ impl Norm {
     }
 
     pub fn forward(&self, input: &Tensor) -> Tensor {
-        match &self.bias {
-            Some(bias) => input
-                .layer_norm(self.weight.size(), Some(&self.weight), Some(bias), self.epsilon, false)
-                .to_kind(self.kind),
-            None if self.is_offset => ops::rms_norm(input, &(&self.weight + 1.0), self.epsilon, self.kind),
-            None => ops::rms_norm(input, &self.weight, self.epsilon, self.kind),
-        }
+        self.forward_as(input, self.kind)
+    }
+
+    pub fn forward_as(&self, input: &Tensor, kind: Kind) -> Tensor {
+        let gain = if self.is_offset { &(&self.weight + 1.0) } else { &self.weight };
+        ops::Norm { gain, bias: self.bias.as_ref(), epsilon: self.epsilon, kind }.apply(input)
     }
 }

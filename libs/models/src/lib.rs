@@ -3,12 +3,14 @@
 
 mod block;
 mod cache;
-mod decoder;
 mod layers;
 mod lora;
+mod network;
 mod parameters;
+mod positions;
+mod stack;
 
 pub use cache::Cache;
-pub use decoder::{Decoder, Input, Span, Training};
 pub use lora::Lora;
+pub use network::{Input, Network, Span, Training};
 pub use parameters::{Parameter, Placement, read_tensor};

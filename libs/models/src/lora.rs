@@ -3,15 +3,15 @@
 use std::{cell::RefCell, collections::HashMap};
 
 use anyhow::Result;
-use luthier_arch::TensorLayout;
-use luthier_tensors::{
-    ops::Weight,
+use luthier_arch::{
+    TensorLayout,
     random::{hash, hash_name, uniform},
 };
+use luthier_tensors::ops::Weight;
 use luthier_weights::{Adapter, AdapterConfig, LoraLayer};
 use tch::{Kind, Tensor};
 
-use crate::{Decoder, Parameter, read_tensor};
+use crate::{Network, Parameter, read_tensor};
 
 pub struct Lora {
     /// By the module that each adapts.
@@ -31,9 +31,9 @@ pub(crate) struct Adapted {
 
 impl Lora {
     /// A stored adapter, frozen.
-    pub fn load(adapter: &Adapter, decoder: &Decoder) -> Result<Self> {
+    pub fn load(adapter: &Adapter, network: &Network) -> Result<Self> {
         Self::build(&adapter.config, &adapter.layers, |tensor, _| {
-            Ok(decoder.placement.hold(tensor, &read_tensor(&adapter.tensors, tensor)?, None))
+            Ok(network.placement.hold(tensor, &read_tensor(&adapter.tensors, tensor)?, None))
         })
     }
 
@@ -41,7 +41,7 @@ impl Lora {
     pub fn trained(
         (config, layers): (&AdapterConfig, &[LoraLayer]),
         start: Option<&Adapter>,
-        decoder: &Decoder,
+        network: &Network,
         seed: u64,
         parameters: &mut Vec<Parameter>,
     ) -> Result<Self> {
@@ -55,9 +55,9 @@ impl Lora {
                     Tensor::from_slice(&values.collect::<Vec<_>>()).view([config.rank as i64, -1]).detach_copy()
                 }
                 None if tensor == b => Tensor::zeros([linear.outputs as i64, config.rank as i64], tch::kind::FLOAT_CPU),
-                None => squares(&decoder.weight_of(&linear.module).values(Kind::Float)).sqrt(),
+                None => squares(&network.weight_of(&linear.module).values(Kind::Float)).sqrt(),
             };
-            Ok(decoder.placement.hold(tensor, &values, Some(parameters)))
+            Ok(network.placement.hold(tensor, &values, Some(parameters)))
         })
     }
 

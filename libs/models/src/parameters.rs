@@ -33,7 +33,9 @@ impl Placement {
         let values = values.to_device(self.device);
         let Some(parameters) = parameters else {
             // Norms, biases and a task's head are applied in fp32.
-            let is_exact = layout.shape.len() == 1 || layout.name == luthier_arch::Layout::TASK_HEAD;
+            let is_exact = layout.shape.len() == 1
+                || layout.name == luthier_arch::Layout::TASK_HEAD
+                || layout.name.contains("_bias");
             return values.to_kind(if is_exact { Kind::Float } else { self.kind });
         };
         let tensor = values.to_kind(Kind::Float).set_requires_grad(true);

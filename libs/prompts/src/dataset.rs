@@ -2,30 +2,27 @@
 
 use std::{
     fs::{self, File},
-    path::Path,
     rc::Rc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use luthier_arch::DecoderConfig;
-use luthier_protocol::{Cache, Held, atomic};
+use luthier_arch::ModelConfig;
+use luthier_protocol::{Cache, Held, ModelFolders, atomic};
 use luthier_recipe::{Recipe, Task, Validation};
 use luthier_tables::{
-    DataFile, Input, Inputs, Keys, Record, Report, describe_overlap, hold_out, mix, read_records, sample,
+    DataFile, Input, Inputs, Keys, Record, Report, Sample, describe_overlap, hold_out, mix, read_records, sample,
 };
 
 use crate::{
-    ChatFormat, Example, FormatOptions, Labeller, Labelling, Targets, is_reasoned,
+    ChatFormat, Corpus, Example, FormatOptions, Labeller, Labelling, Targets, is_reasoned,
     store::{Store, StoreWriter},
+    tokenizer::TokenizerFiles,
 };
 
 pub struct Preparation<'a> {
     pub recipe: &'a Recipe,
     pub inputs: &'a Inputs,
-    /// Holds the tokenizer.
-    pub folder: &'a Path,
-    pub config: &'a DecoderConfig,
     /// The date that templates print, in seconds since 1970.
     pub now: Option<i64>,
     pub cache: &'a Cache,
@@ -65,8 +62,27 @@ impl Rows {
         self.stores[store as usize].row(row as usize)
     }
 
+    /// The next row, if it goes on with the same text.
+    pub fn sequel(&self, row: usize, example: &Example) -> Result<Option<Example>> {
+        let [store, number] = self.places[row];
+        let next = (self.places.get(row + 1) == Some(&[store, number + 1])).then(|| self.get(row + 1)).transpose()?;
+        Ok(next.filter(|next| {
+            next.keys == example.keys && next.sequences[0].ids.first() == example.sequences[0].ids.last()
+        }))
+    }
+
     pub fn longest_sequence(&self) -> usize {
         self.stores.iter().map(|store| store.summary.longest_sequence).max().unwrap_or(0)
+    }
+}
+
+/// The error by which reading ends early.
+#[derive(Debug)]
+struct Enough;
+
+impl std::fmt::Display for Enough {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("no more rows are wanted")
     }
 }
 
@@ -90,18 +106,50 @@ fn versions(input: &Input) -> Result<Vec<std::time::SystemTime>> {
 }
 
 impl Preparation<'_> {
-    pub fn run(&self) -> Result<Dataset> {
-        let (&Self { recipe, inputs, now, .. }, data) = (self, &self.recipe.data);
-        let limited = inputs
-            .train
+    /// The folders of the recipe's model, from those that were `found` for it. A new model's stay while they are held.
+    pub fn model(&self, found: Option<&ModelFolders>) -> Result<(ModelFolders, Option<Held>)> {
+        let Some(model) = self.recipe.model.described() else {
+            return Ok((found.context("the model was not found")?.clone(), None));
+        };
+        let (sources, mut corpus) = (if found.is_some() { Vec::new() } else { self.sources()? }, Corpus::new(model));
+        let named = found.map(TokenizerFiles::named).transpose();
+        let identities: Vec<_> = sources.iter().map(|source| &source.identity).collect();
+        let entry = self.entry(&format!(
+            "{} {model:?} {identities:?} {:?}",
+            env!("SOURCE_HASH"),
+            named?.map(|files| files.identity)
+        ))?;
+        let (_turn, folder) = (self.wait_for_turn(&entry, "the vocabulary")?, entry.folder.join("model"));
+        if !folder.exists() {
+            for (number, source) in sources.iter().enumerate() {
+                let is_validation = number >= self.inputs.train.len();
+                let outcome = self.read(source, &mut Report::default(), |record| {
+                    ensure!(corpus.wants(is_validation), Enough);
+                    record.sample.iter().flat_map(Sample::texts).for_each(|(text, _)| corpus.push(&text));
+                    Ok(())
+                });
+                outcome.or_else(|error| error.downcast().map(|Enough| ()))?;
+            }
+            atomic::write_folder(&folder, |folder| corpus.write_model(model, found, folder))?;
+        }
+        Ok((folder.into(), Some(entry)))
+    }
+
+    fn sources(&self) -> Result<Vec<Source<'_>>> {
+        let (Inputs { train, validation }, data) = (self.inputs, &self.recipe.data);
+        let limited = train
             .iter()
             .map(|input| (input, data.limit))
-            .chain(inputs.validation.iter().map(|input| (input, data.validation_limit)));
-        let sources = limited.map(|(input, limit)| self.identify(input, limit)).collect::<Result<Vec<_>>>()?;
+            .chain(validation.iter().map(|input| (input, data.validation_limit)));
+        limited.map(|(input, limit)| self.identify(input, limit)).collect()
+    }
+
+    pub fn run(&self, model: &ModelFolders, config: &ModelConfig) -> Result<Dataset> {
+        let (&Self { recipe, inputs, now, .. }, data, sources) = (self, &self.recipe.data, self.sources()?);
         let thinking =
             || sources[..inputs.train.len()].iter().try_fold(false, |found, source| Ok(found || self.reasons(source)?));
-        let (format, mut was_cached) = (ChatFormat::read(self.folder, &FormatOptions::of(data, &thinking, now))?, true);
-        let labelling = Labelling::of(recipe, self.config, &format)?;
+        let (format, mut was_cached) = (ChatFormat::read(model, &FormatOptions::of(recipe, &thinking, now))?, true);
+        let labelling = Labelling::of(recipe, config, &format)?;
         let stores: Rc<[Store]> = sources
             .iter()
             .map(|source| self.store(source, &format, &labelling, &mut was_cached))
@@ -195,6 +243,16 @@ impl Preparation<'_> {
         self.cache.hold("tokens", &blake3::hash(identity.as_bytes()).to_hex())
     }
 
+    /// Runs that start together take turns, and the later ones find the work done.
+    fn wait_for_turn(&self, entry: &Held, name: &str) -> Result<File> {
+        let turn = File::create(entry.folder.join("turn"))?;
+        while let Err(fs::TryLockError::WouldBlock) = turn.try_lock() {
+            (self.on_progress)(name, 0)?;
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Ok(turn)
+    }
+
     fn read(&self, source: &Source, report: &mut Report, mut keep: impl FnMut(Record) -> Result<()>) -> Result<()> {
         let (name, mut rows) = (source.input.name(), 0);
         read_records(source.input, Some(self.recipe.task.into()), source.limit, report, |record| {
@@ -230,12 +288,7 @@ impl Preparation<'_> {
         was_cached: &mut bool,
     ) -> Result<Store> {
         let entry = self.entry(&format!("{} {} {labelling:?}", source.identity, format.identity))?;
-        // Runs that start together take turns, and the later ones find the work done.
-        let turn = File::create(entry.folder.join("turn"))?;
-        while let Err(fs::TryLockError::WouldBlock) = turn.try_lock() {
-            (self.on_progress)(&source.input.name(), 0)?;
-            std::thread::sleep(Duration::from_millis(50));
-        }
+        let _turn = self.wait_for_turn(&entry, &source.input.name())?;
         if let Some(store) = Store::open(&entry.folder) {
             return Ok(store);
         }

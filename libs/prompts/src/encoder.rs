@@ -30,6 +30,10 @@ pub struct Encoder {
     pub tokenizer: Tokenizer,
     /// Absent where text must be encoded whole.
     words: Option<Words>,
+    /// For a source and a target, where `tokenizer` only looks pieces up.
+    pub cutters: Option<[Tokenizer; 2]>,
+    /// Each one's id by its code point, where they are the tokens.
+    characters: Option<Vec<Option<u32>>>,
 }
 
 struct Words {
@@ -52,8 +56,14 @@ struct Memory {
 }
 
 impl Encoder {
-    pub fn new(tokenizer: Tokenizer, end_token: &str) -> Result<Self> {
-        let mut encoder = Self { tokenizer, words: None };
+    pub fn new(tokenizer: Tokenizer, end_token: &str, by_character: bool) -> Result<Self> {
+        let characters = by_character.then(|| {
+            let highest = tokenizer.get_vocab(false).keys().flat_map(|token| token.chars()).max().unwrap_or_default();
+            (0..=highest.into())
+                .map(|code| tokenizer.token_to_id(char::from_u32(code)?.encode_utf8(&mut [0; 4])))
+                .collect()
+        });
+        let mut encoder = Self { tokenizer, words: None, cutters: None, characters };
         if splits_at_spaces(&encoder.tokenizer) {
             let marker = is_always_whole(&encoder.tokenizer, end_token).then(|| end_token.into());
             let memories = (0..=rayon::current_num_threads()).map(|_| Mutex::default()).collect();
@@ -71,7 +81,43 @@ impl Encoder {
         Ok(self.tokenizer.encode_fast(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
     }
 
+    fn by_character(&self, ids: &[Option<u32>], text: &str) -> Result<Vec<u32>> {
+        let (added, mut encoded) = (self.tokenizer.get_added_vocabulary(), Vec::with_capacity(text.len()));
+        let mut starts: Vec<_> = added.get_vocab().iter().collect();
+        starts.sort_by_key(|(token, _)| std::cmp::Reverse(token.len()));
+        let mut rest = text;
+        while let Some(character) = rest.chars().next() {
+            let (id, length) =
+                match starts.iter().find(|(token, _)| token.starts_with(character) && rest.starts_with(token.as_str()))
+                {
+                    Some((token, id)) => (Some(**id), token.len()),
+                    None => (ids.get(character as usize).copied().flatten(), character.len_utf8()),
+                };
+            let unknown = || {
+                anyhow!(
+                    "{character:?} (U+{:04X}) is not among the characters that the model was trained on",
+                    u32::from(character)
+                )
+            };
+            encoded.push(id.ok_or_else(unknown)?);
+            rest = &rest[length..];
+        }
+        Ok(encoded)
+    }
+
+    pub fn encode_side(&self, text: &str, is_target: bool) -> Result<Vec<u32>> {
+        let Some(cutters) = &self.cutters else { return self.encode(text) };
+        let pieces = cutters[usize::from(is_target)].encode(text, false).map_err(|error| anyhow!(error))?;
+        let id = |piece: &String| self.tokenizer.token_to_id(piece).or_else(|| self.tokenizer.token_to_id("<unk>"));
+        pieces.get_tokens().iter().map(|piece| id(piece).ok_or_else(|| anyhow!("vocab.json has no <unk>"))).collect()
+    }
+
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        if let Some(ids) = &self.characters {
+            return self.by_character(ids, text);
+        } else if self.cutters.is_some() {
+            return self.encode_side(text, false);
+        }
         let Some(words) = &self.words else { return self.whole(text) };
         let thread = rayon::current_thread_index().map_or(0, |index| (index + 1) % words.memories.len());
         let mut memory = words.memories[thread].lock().unwrap_or_else(PoisonError::into_inner);

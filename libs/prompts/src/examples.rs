@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail};
-use luthier_arch::DecoderConfig;
+use anyhow::{Result, bail, ensure};
+use luthier_arch::ModelConfig;
 use luthier_recipe::{Learn, Recipe, Rename, Task};
 use luthier_tables::{Cells, Keys, Message, Sample};
 use regex::{Captures, Regex};
@@ -22,9 +22,9 @@ const MAKERS: &str = r"LAION AI|LAION-AI|LAION\.ai|LAION|Laion AI|OpenAI|Open AI
 pub struct Example {
     pub line: usize,
     pub keys: Keys,
-    /// Of a preference pair: the rejected side, then the chosen.
+    /// Of a preference pair: the rejected side, then the chosen. Of a translation: the source, then the target.
     pub sequences: Vec<Sequence>,
-    /// The tokens of the last sequence from which its answer is predicted.
+    /// The tokens of the last sequence, or of the source, from which its answer is predicted.
     pub prompt_tokens: usize,
     /// The last answer as the data has it, or the labels or scores as JSON.
     pub answer: String,
@@ -43,6 +43,8 @@ pub struct Details {
 pub struct Labelling {
     pub task: Task,
     pub max_length: usize,
+    /// The tokens in a row of plain text. Its last is only learned, so a new model has one more than it reads.
+    pub window: usize,
     /// The model's, with any added tokens.
     pub vocabulary: usize,
     learn: Learn,
@@ -51,11 +53,19 @@ pub struct Labelling {
 }
 
 impl Labelling {
-    pub fn of(recipe: &Recipe, config: &DecoderConfig, format: &ChatFormat) -> Result<Self> {
-        let data = &recipe.data;
+    pub fn of(recipe: &Recipe, config: &ModelConfig, format: &ChatFormat) -> Result<Self> {
+        let (Recipe { task, data, .. }, has_encoder) = (recipe, config.encoder.is_some());
+        ensure!(
+            has_encoder || *task != Task::Seq2seq,
+            "task: `seq2seq` needs a model with an encoder, such as T5, BART, Marian or NLLB; this one can learn the same rows with `task: chat`"
+        );
+        ensure!(!has_encoder || *task == Task::Seq2seq, "task: this model has an encoder, so it takes `task: seq2seq`");
+        let mut asked = data.max_length.or(format.continues_text().then_some(config.context));
+        let max_length = luthier_recipe::resolve_max_length(&mut asked, config.context)?;
         Ok(Self {
-            task: recipe.task,
-            max_length: luthier_recipe::resolve_max_length(&mut data.max_length.clone(), config.context)?,
+            task: *task,
+            max_length,
+            window: max_length + usize::from(format.continues_text()),
             vocabulary: config.vocabulary.max(if data.added_tokens.is_empty() { 0 } else { format.vocabulary() }),
             learn: data.learn,
             rename: data.rename.clone(),
@@ -102,7 +112,10 @@ impl ChatFormat {
             Sample::Scores { text, text_pair, scores } => {
                 (self.label_texts(text, text_pair.as_deref(), max_length)?, serde_json::to_string(scores)?)
             }
-            Sample::Text { .. } | Sample::Translation { .. } => bail!("it is not a row of this task"),
+            Sample::Translation { source, target } => {
+                (self.label_translation(source, target, max_length)?, target.clone())
+            }
+            Sample::Text { .. } | Sample::Ids { .. } => bail!("it is not a row of this task"),
         };
         if learn == Learn::All {
             sequences.iter_mut().for_each(|sequence| sequence.learned[1..].fill(true));

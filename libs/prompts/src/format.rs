@@ -4,13 +4,15 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
-use luthier_arch::read_optional_json;
-use luthier_recipe::{Data, Markers};
+use luthier_arch::{ModelConfig, read_optional_json};
+use luthier_protocol::ModelFolders;
+use luthier_recipe::{Direction, Markers, Recipe, Task};
 use luthier_tables::{Message, Record, Role, Sample};
 use serde_json::{Map, Value, json};
 use tokenizers::{Tokenizer, processors::template::TemplateProcessing};
 
 use crate::{
+    Translator,
     encoder::Encoder,
     template::{self, BREAK, Template},
     tokenizer::{OWN_KEY, Own, TokenizerFiles},
@@ -29,16 +31,22 @@ pub struct FormatOptions<'a> {
     pub now: Option<i64>,
     pub markers: Option<&'a Markers>,
     pub added_tokens: &'a [String],
+    /// For a model with an encoder. Absent where tokens are only counted.
+    pub direction: Option<Direction>,
+    /// A model that continues text is given a template with turns.
+    pub needs_turns: bool,
 }
 
 impl<'a> FormatOptions<'a> {
-    pub fn of(data: &'a Data, thinking: &'a dyn Fn() -> Result<bool>, now: Option<i64>) -> Self {
+    pub fn of(Recipe { task, data, .. }: &'a Recipe, thinking: &'a dyn Fn() -> Result<bool>, now: Option<i64>) -> Self {
         Self {
             system_prompt: data.system_prompt.as_deref(),
             thinking: Some(thinking),
             now,
             markers: data.markers.as_ref(),
             added_tokens: &data.added_tokens,
+            direction: Some(data.direction()),
+            needs_turns: *task != Task::Text,
         }
     }
 }
@@ -50,12 +58,14 @@ pub struct ChatFormat {
     /// The tokens that open and close a document of plain text.
     pub(crate) document_start: Vec<u32>,
     pub(crate) document_end: Option<u32>,
-    own: Own,
+    pub(crate) own: Own,
+    /// For a model with an encoder, which has no use for a template.
+    pub translator: Option<Translator>,
     /// Stands alone: every option is written into it, so an export needs no other setting.
     source: String,
     template: Template,
     special_tokens: Map<String, Value>,
-    generation_config: Map<String, Value>,
+    pub(crate) generation_config: Map<String, Value>,
     frame: AnswerFrame,
     /// The token that ends answers, then any others on which the base model stops.
     pub stop_ids: Vec<u32>,
@@ -72,13 +82,30 @@ struct AnswerFrame {
 }
 
 impl ChatFormat {
-    /// Reads a Transformers folder, or an adapter's folder that has its own tokenizer.
-    pub fn read(folder: &Path, options: &FormatOptions) -> Result<Self> {
-        let model_config: Value = read_optional_json(&folder.join("config.json"))?.unwrap_or_default();
+    pub fn read(model: &ModelFolders, options: &FormatOptions) -> Result<Self> {
+        let (folder, model_config): (_, Value) =
+            (model.format(), read_optional_json(&model.base.join("config.json"))?.unwrap_or_default());
         let generation_config: Map<_, _> =
             read_optional_json(&folder.join("generation_config.json"))?.unwrap_or_default();
-        let TokenizerFiles { tokenizer, own, mut special_tokens, template, identity } =
-            TokenizerFiles::read(folder, &model_config, options)?;
+        let family = ModelConfig::parse(&model_config)
+            .ok()
+            .filter(|config| config.encoder.is_some())
+            .map(|config| config.family);
+        let files = TokenizerFiles::read(folder, &model_config, family, options)?;
+        let translator = family
+            .map(|family| {
+                Translator::new(
+                    &files,
+                    (folder, family),
+                    files.own.direction.as_ref(),
+                    [&json!(generation_config), &model_config],
+                )
+            })
+            .transpose()?;
+        let TokenizerFiles { tokenizer, cutters, mut own, mut special_tokens, mut template, identity, .. } = files;
+        if translator.is_some() || (options.needs_turns && std::mem::take(&mut own.continues_text)) {
+            template = None;
+        }
         if options.markers.is_some() {
             special_tokens.extend(own.document_end.clone().map(|eos| ("eos_token".into(), eos.into())));
         }
@@ -133,14 +160,16 @@ impl ChatFormat {
         let date = source
             .contains("strftime_now")
             .then(|| template.render(&[Message::new(Role::User, PROBE_PROMPT)], &[], true));
-        let identity = format!("{identity} {source} {:?}", date.transpose()?);
-        let encoder = Encoder::new(tokenizer, &frame.end_token)?;
+        let identity = format!("{identity} {source} {:?} {translator:?}", date.transpose()?);
+        let mut encoder = Encoder::new(tokenizer, &frame.end_token, own.by_character)?;
+        encoder.cutters = cutters;
         let mut format = Self {
             encoder,
             identity,
             document_start,
             document_end,
             own,
+            translator,
             source,
             template,
             special_tokens,
@@ -157,6 +186,18 @@ impl ChatFormat {
 
     pub fn markers(&self) -> Option<&Markers> {
         self.own.markers.as_ref()
+    }
+
+    /// Whether it was trained from scratch on plain text. Its rows then fill its context, and it writes on past that.
+    pub fn continues_text(&self) -> bool {
+        self.own.continues_text
+    }
+
+    /// The id that a translator gives to text that it has no token for.
+    pub(crate) fn unknown(&self) -> Option<u32> {
+        self.encoder
+            .tokenizer
+            .token_to_id(self.translator.as_ref().and(self.special_tokens.get("unk_token"))?.as_str()?)
     }
 
     /// One more than the highest id.
@@ -198,7 +239,10 @@ impl ChatFormat {
     }
 
     /// Writes the tokenizer, template and generation settings, such that Transformers gives the training ids.
-    pub fn save(&self, folder: &Path, config: &luthier_arch::DecoderConfig) -> Result<()> {
+    pub fn save(&self, folder: &Path, config: &ModelConfig) -> Result<()> {
+        if let Some(translator) = &self.translator {
+            return self.save_translator(translator, folder, config.context);
+        }
         let (mut settings, context) = (self.special_tokens.clone(), config.context);
         let classifier = config.task_head.is_some().then(|| self.classifier_tokenizer(&mut settings)).transpose()?;
         let end_token = Value::from(self.frame.end_token.as_str());
@@ -248,11 +292,14 @@ impl ChatFormat {
 
     /// The ids of a text that does not stand alone, to which some tokenizers would add a space.
     pub(crate) fn encode_within(&self, text: &str) -> Result<Vec<u32>> {
+        if self.own.by_character {
+            return self.encode(text);
+        }
         let led = self.encode(&format!("\n{text}"))?;
         led.strip_prefix(&self.encode("\n")?[..]).map_or_else(|| self.encode(text), |own| Ok(own.into()))
     }
 
-    pub(crate) fn document_piece(&self, text: &str, continues: bool) -> Result<Vec<u32>> {
+    pub fn document_piece(&self, text: &str, continues: bool) -> Result<Vec<u32>> {
         if continues {
             self.encode_within(text)
         } else {

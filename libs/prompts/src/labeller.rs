@@ -1,6 +1,6 @@
 //! A source's rows as examples, labelled a block at a time on every core.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use luthier_tables::{BadRow, Record, Sample};
 use rayon::prelude::*;
 
@@ -8,6 +8,8 @@ use crate::{ChatFormat, Details, Example, Labelling, Sequence, Targets, ensure_i
 
 const BLOCK_BYTES: usize = 2 << 20;
 const LINES_SHOWN: usize = 8;
+/// Tokens that tell GPT-2's vocabulary from others.
+const GPT2_MARKS: [(&str, u32); 3] = [("!", 0), ("Ġthe", 262), ("<|endoftext|>", 50256)];
 
 /// Holds records until there are enough to share among the cores.
 #[derive(Default)]
@@ -40,6 +42,8 @@ pub struct Labeller<'a> {
     /// Rows that the model's template refuses.
     refused: luthier_tables::Report,
     shortened: (usize, Vec<String>),
+    /// How many rows have text that the tokenizer lacks, and the first.
+    unknown: (usize, String),
 }
 
 enum Outcome {
@@ -64,10 +68,18 @@ impl<'a> Labeller<'a> {
             document: None,
             refused: Default::default(),
             shortened: Default::default(),
+            unknown: Default::default(),
         }
     }
 
     pub fn push(&mut self, record: Record) -> Result<()> {
+        let is_gpt2 =
+            || GPT2_MARKS.iter().all(|(token, id)| self.format.encoder.tokenizer.token_to_id(token) == Some(*id));
+        ensure!(
+            !matches!(record.sample, Some(Sample::Ids { .. })) || is_gpt2(),
+            "{} holds GPT-2's ids, as it has no meta.pkl, but the model has another vocabulary; a new model takes them with `model.tokenizer: gpt2`",
+            record.row.file
+        );
         if record.sample.is_some() && self.block.push(record) { self.label_block() } else { Ok(()) }
     }
 
@@ -84,25 +96,26 @@ impl<'a> Labeller<'a> {
                 places.join(", ")
             ));
         }
+        if let (count @ 1.., first) = &self.unknown {
+            report.notes.push(format!("{count} of {} rows have characters that this model can neither read nor write, which become <unk> (first at {first})", report.kept));
+        }
         Ok(self.targets)
     }
 
     fn label_block(&mut self) -> Result<()> {
-        let (format, labelling) = (self.format, self.labelling);
+        let (format, labelling, unknown) = (self.format, self.labelling, self.format.unknown());
         let label = |Record { mut row, sample, keys }: Record| {
             let cells = std::mem::take(&mut row.cells);
             let label = |mut sample| {
                 labelling.rename(&mut sample);
-                let (example, flag) = match &sample {
-                    Sample::Text { text } => {
-                        let sequences =
-                            vec![Sequence { ids: format.document_piece(text, row.continues)?, learned: Vec::new() }];
-                        return anyhow::Ok(Outcome::Text(
-                            Example { line: row.line, keys, sequences, ..Example::default() },
-                            row.continues,
-                        ));
-                    }
-                    sample => format.example(sample, labelling)?,
+                let piece = |ids| {
+                    let sequences = vec![Sequence { ids, learned: Vec::new() }];
+                    Outcome::Text(Example { line: row.line, keys, sequences, ..Example::default() }, row.continues)
+                };
+                let (example, flag) = match sample {
+                    Sample::Text { text } => return format.document_piece(&text, row.continues).map(piece),
+                    Sample::Ids { gpt2_ids } => return Ok(piece(gpt2_ids)),
+                    ref sample => format.example(sample, labelling)?,
                 };
                 let details = if labelling.keeps_details {
                     serde_json::to_string(&Details { sample, cells })?
@@ -127,6 +140,12 @@ impl<'a> Labeller<'a> {
                     self.shortened.1.extend(
                         (is_shortened && self.shortened.0 <= LINES_SHOWN).then(|| format!("{}:{}", row.file, row.line)),
                     );
+                    if unknown.is_some_and(|id| example.sequences.iter().any(|sequence| sequence.ids.contains(&id))) {
+                        self.unknown.0 += 1;
+                        if self.unknown.1.is_empty() {
+                            self.unknown.1 = format!("{}:{}", row.file, row.line);
+                        }
+                    }
                     self.give(example)?;
                 }
                 Ok(Outcome::Text(mut piece, continues)) => {
@@ -135,7 +154,7 @@ impl<'a> Labeller<'a> {
                         None => self.end_document()?,
                     }
                     self.document = Some(piece);
-                    self.cut_windows(self.labelling.max_length)?;
+                    self.cut_windows(self.labelling.window)?;
                 }
             }
         }
@@ -153,8 +172,8 @@ impl<'a> Labeller<'a> {
         let Some(mut document) = self.document.take() else { return Ok(()) };
         let (ids, mut start) = (&mut document.sequences[0].ids, 0);
         while ids.len() - start >= least {
-            let window = &ids[start..ids.len().min(start + self.labelling.max_length)];
-            let sequence = Sequence { ids: window.into(), learned: (0..window.len()).map(|place| place > 0).collect() };
+            let window = &ids[start..ids.len().min(start + self.labelling.window)];
+            let sequence = Sequence::learned_after_first(window.into());
             self.give(Example {
                 line: document.line,
                 keys: document.keys,

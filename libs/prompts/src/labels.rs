@@ -18,6 +18,15 @@ pub struct Sequence {
 }
 
 impl Sequence {
+    pub fn learned_after_first(ids: Vec<u32>) -> Self {
+        Self { learned: (0..ids.len()).map(|place| place > 0).collect(), ids }
+    }
+
+    /// As Transformers takes them, with -100 for a token that is not learned.
+    pub fn labels(&self) -> Vec<i64> {
+        self.ids.iter().zip(&self.learned).map(|(&id, &learned)| if learned { id.into() } else { -100 }).collect()
+    }
+
     pub fn learned_count(&self) -> usize {
         self.learned.iter().filter(|is_learned| **is_learned).count()
     }
@@ -221,7 +230,7 @@ mod tests {
         let settings = json!({"eos_token": "$", "chat_template": template});
         std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
         std::fs::write(folder.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
-        ChatFormat::read(folder.path(), &FormatOptions::default()).unwrap()
+        ChatFormat::read(&folder.path().to_owned().into(), &FormatOptions::default()).unwrap()
     }
 
     fn conversation(turns: &[impl AsRef<str>]) -> Conversation {

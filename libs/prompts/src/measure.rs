@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use luthier_arch::DecoderConfig;
+use luthier_arch::ModelConfig;
 use luthier_recipe::resolve_max_length;
 use luthier_tables::{Conversation, LengthCounts, Record, Sample, TokenInsight};
 
@@ -19,7 +19,7 @@ pub struct Measurer<'a> {
 impl<'a> Measurer<'a> {
     /// `max_length` has a recipe's default for the model in `folder`.
     pub fn new(format: &'a ChatFormat, folder: &Path, mut max_length: Option<usize>) -> Result<Self> {
-        let max_length = resolve_max_length(&mut max_length, DecoderConfig::read(folder)?.context)?;
+        let max_length = resolve_max_length(&mut max_length, ModelConfig::read(folder)?.context)?;
         Ok(Self {
             format,
             block: Block::default(),
@@ -44,14 +44,17 @@ impl<'a> Measurer<'a> {
         let format = self.format;
         // Long text is divided, not cut.
         let measure = |record: Record| {
-            record.sample.map(|sample| (lengths(format, &sample), !matches!(sample, Sample::Text { .. })))
+            record
+                .sample
+                .map(|sample| (lengths(format, &sample), !matches!(sample, Sample::Text { .. } | Sample::Ids { .. })))
         };
         for (lengths, may_be_cut) in self.block.drain(measure).into_iter().flatten() {
             match lengths {
                 Ok([prompt, answer]) => {
                     self.counts.add(prompt, answer);
                     self.insight.rows += 1;
-                    self.insight.cut_rows += usize::from(may_be_cut && prompt + answer > self.insight.max_length);
+                    let longest = if format.translator.is_some() { prompt.max(answer) } else { prompt + answer };
+                    self.insight.cut_rows += usize::from(may_be_cut && longest > self.insight.max_length);
                 }
                 Err(error) => {
                     self.insight.refused_rows += 1;
@@ -78,6 +81,7 @@ fn lengths(format: &ChatFormat, sample: &Sample) -> Result<[usize; 2]> {
             };
             Ok(std::cmp::max_by_key(whole(chosen)?, whole(rejected)?, |[prompt, answer]| prompt + answer))
         }
+        Sample::Ids { gpt2_ids } => Ok([0, gpt2_ids.len()]),
         _ => sample.texts().iter().try_fold([0, 0], |mut sides, (text, is_learned)| {
             sides[usize::from(*is_learned)] += format.encode(text)?.len();
             Ok(sides)

@@ -3,13 +3,17 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use luthier_arch::read_optional_json;
-use luthier_recipe::Markers;
+use luthier_arch::{Family, read_optional_json};
+use luthier_protocol::{
+    ModelFolders,
+    model_files::{self, TOKENIZER},
+};
+use luthier_recipe::{Direction, Markers};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokenizers::{AddedToken, PostProcessorWrapper, Tokenizer};
 
-use crate::FormatOptions;
+use crate::{FormatOptions, sentencepiece, translation::Scheme};
 
 const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 
@@ -23,11 +27,24 @@ pub struct Own {
     pub markers: Option<Markers>,
     /// The EOS as published, which a saved tokenizer replaces with the token that ends answers.
     pub document_end: Option<String>,
+    /// The model was trained from scratch on plain text, and goes on from a prompt without answering it.
+    #[serde(default)]
+    pub continues_text: bool,
+    /// Each character is a token, and others are refused.
+    #[serde(default)]
+    pub by_character: bool,
+    /// What a model with an encoder was trained for.
+    pub direction: Option<Direction>,
 }
 
 pub struct TokenizerFiles {
     /// Adds no tokens of its own: the template writes them all, so that there is never a second BOS.
     pub tokenizer: Tokenizer,
+    /// For a source and a target, where `tokenizer` only looks pieces up.
+    pub cutters: Option<[Tokenizer; 2]>,
+    /// The tokens that it put before each text as published.
+    pub lead: Vec<u32>,
+    pub settings: Value,
     pub own: Own,
     /// `bos_token` and the like, to their text.
     pub special_tokens: Map<String, Value>,
@@ -37,14 +54,34 @@ pub struct TokenizerFiles {
 }
 
 impl TokenizerFiles {
-    pub fn read(folder: &Path, model_config: &Value, options: &FormatOptions) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
+    /// A tokenizer on its own, whatever model it was published with.
+    pub fn named(folders: &ModelFolders) -> Result<Self> {
+        let config = read_optional_json(&folders.base.join("config.json"))?.unwrap_or_default();
+        Self::read(folders.format(), &config, None, &FormatOptions::default())
+    }
+
+    /// `translator` is the model's family, if it has an encoder.
+    pub fn read(
+        folder: &Path,
+        model_config: &Value,
+        translator: Option<Family>,
+        options: &FormatOptions,
+    ) -> Result<Self> {
+        let optional = |file: &str| read_optional_json::<Value>(&folder.join(file)).map(Option::unwrap_or_default);
+        let (path, settings, token_map) =
+            (folder.join(TOKENIZER), optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
         ensure!(
-            path.exists(),
-            "{} has no tokenizer.json; Transformers writes one with `tokenizer.save_pretrained`",
+            path.exists() || (translator.is_some() && model_files::has_vocabulary(folder)),
+            "{} has no {TOKENIZER}; Transformers writes one with `tokenizer.save_pretrained`",
             folder.display()
         );
-        let mut bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let (mut bytes, cutters) = match translator.map(|family| Scheme::of(family, &settings, model_config).0) {
+            Some(scheme) if !path.exists() || matches!(scheme, Scheme::Marian | Scheme::M2m100) => {
+                sentencepiece::read(folder, scheme, &settings)
+                    .map(|(json, cutters)| (json.to_string().into_bytes(), cutters))?
+            }
+            _ => (std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?, None),
+        };
         if let Some(markers) = options.markers {
             let mut json: Value = luthier_arch::read_json(&path)?;
             ["normalizer", "pre_tokenizer", "decoder"]
@@ -55,8 +92,6 @@ impl TokenizerFiles {
         let mut tokenizer =
             Tokenizer::from_bytes(&bytes).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
-        let optional = |file: &str| read_optional_json::<Value>(&folder.join(file)).map(Option::unwrap_or_default);
-        let (settings, token_map) = (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
 
         let mut special_tokens = Map::new();
         for name in SPECIAL_TOKENS {
@@ -66,6 +101,7 @@ impl TokenizerFiles {
             // GPT-2 names its tokens only by id, in the model's config.
             let by_id = || tokenizer.id_to_token(model_config[format!("{name}_id")].as_u64()?.try_into().ok()?);
             let token = stated.map(str::to_owned).or_else(|| settings.get(name).is_none().then(by_id)?);
+            let token = token.or(translator.and((name == "unk_token").then(|| "<unk>".into())));
             if let Some(token) = token.filter(|token| tokenizer.token_to_id(token).is_some()) {
                 if !tokenizer.get_added_vocabulary().get_vocab().contains_key(&token) {
                     tokenizer.add_special_tokens([AddedToken::from(&token, true)]).map_err(|error| anyhow!(error))?;
@@ -85,11 +121,19 @@ impl TokenizerFiles {
             }
         }
 
-        let start = tokenizer.encode("a", true).map_err(|error| anyhow!(error))?.get_tokens().first().cloned();
+        // A vocabulary of characters may lack this one, and adds nothing.
+        let probe = tokenizer.encode("a", true).unwrap_or_default();
+        let (start, is_added) = (probe.get_tokens().first().cloned(), |mark: &&u32| **mark == 1);
+        let lead = probe.get_ids()[..probe.get_special_tokens_mask().iter().take_while(is_added).count()].to_vec();
         let mut own: Own = serde_json::from_value(settings[OWN_KEY].clone()).unwrap_or_default();
         own.starts_with_bos |= special_tokens.get("bos_token").is_some_and(|bos| bos.as_str() == start.as_deref());
         own.document_end = own.document_end.or(special_tokens.get("eos_token").and_then(Value::as_str).map(Into::into));
         own.markers = options.markers.cloned().or(own.markers);
+        own.direction = options
+            .direction
+            .clone()
+            .filter(|_| translator.is_some())
+            .map(|asked| asked.or(own.direction.unwrap_or_default()));
         tokenizer.with_post_processor(None::<PostProcessorWrapper>);
         let added = options
             .added_tokens
@@ -99,12 +143,26 @@ impl TokenizerFiles {
         tokenizer.add_tokens(added).map_err(|error| anyhow!(error))?;
         let identity = format!(
             "{} {} {special_tokens:?} {} {:?}",
-            blake3::hash(&bytes),
+            cutters
+                .iter()
+                .flatten()
+                .fold(blake3::Hasher::new().update(&bytes), |hasher, cutter| hasher
+                    .update(cutter.to_string(false).unwrap_or_default().as_bytes()))
+                .finalize(),
             settings["added_tokens_decoder"],
             serde_json::json!(own),
             options.added_tokens
         );
-        Ok(Self { tokenizer, identity, own, special_tokens, template: template(folder, &settings)? })
+        Ok(Self {
+            tokenizer,
+            cutters,
+            lead,
+            identity,
+            own,
+            special_tokens,
+            template: template(folder, &settings)?,
+            settings,
+        })
     }
 }
 

@@ -35,6 +35,8 @@ pub struct Progress {
     pub loss_scale: Option<(i32, usize)>,
     /// The length of `events.jsonl` at this step.
     pub events_bytes: u64,
+    #[serde(default)]
+    pub emissions: crate::Emissions,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

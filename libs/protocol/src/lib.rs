@@ -3,14 +3,17 @@
 pub mod atomic;
 mod cache;
 mod checkpoints;
+mod emissions;
 mod failure;
 pub mod launch;
 mod messages;
+pub mod model_files;
 mod run_folder;
 mod wording;
 
 pub use cache::{Cache, Held};
 pub use checkpoints::{Checkpoint, Checkpoints, Environment, Evaluated, Progress};
+pub use emissions::*;
 pub use failure::{BadInput, Failure, Fault};
 pub use messages::*;
 pub use run_folder::{Manifest, Prediction, RunFolder, Scores, Status, Summary};

@@ -1,9 +1,9 @@
 //! The engine's requests and events, one JSON object a line.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
-use luthier_recipe::{Precision, Recipe, Resources};
+use luthier_recipe::{Direction, Precision, Recipe, Resources};
 use luthier_tables::{Inputs, Message};
 use serde::{Deserialize, Serialize};
 
@@ -23,8 +23,14 @@ pub enum Request {
     /// Answered by `Text` events, then `Answered`.
     Generate { messages: Vec<Message>, sampling: Sampling },
     /// Writes the logits of packed sequences to a safetensors file; answered by `Written`. With `cached`, the
-    /// sequences are the parts of one, and pass in turn through a key-value cache.
-    Logits { sequences: Vec<Vec<u32>>, cached: bool, output: PathBuf },
+    /// sequences are the parts of one, and pass in turn through a key-value cache. A model with an encoder takes `sources` too.
+    Logits {
+        sequences: Vec<Vec<u32>>,
+        #[serde(default)]
+        sources: Vec<Vec<u32>>,
+        cached: bool,
+        output: PathBuf,
+    },
     /// Saves and ends the training, or cuts the current answer short.
     Stop,
     /// Answers a `Checkpoint` event under [`Supervision`].
@@ -36,8 +42,8 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TrainRequest {
     pub recipe: Recipe,
-    /// What `recipe.model` stands for.
-    pub model: ModelFolders,
+    /// What `recipe.model` stands for; for a new model, the tokenizer that it names, if any.
+    pub model: Option<ModelFolders>,
     /// The base model's lasting name: an absolute path, or `ID@COMMIT`.
     pub base_name: String,
     /// The files that `recipe.data` stands for.
@@ -46,6 +52,8 @@ pub struct TrainRequest {
     pub cache: Cache,
     pub output: PathBuf,
     pub supervision: Option<Supervision>,
+    /// Grams of carbon dioxide a kilowatt-hour.
+    pub grid_intensity: f64,
 }
 
 /// A supervised engine sends `Working` events, and leaves its folder still after a `Checkpoint` until told to proceed.
@@ -62,6 +70,9 @@ pub struct LoadRequest {
     pub precision: Precision,
     #[serde(default)]
     pub resources: Resources,
+    /// For a model with an encoder, in place of what it was trained for.
+    #[serde(default)]
+    pub direction: Direction,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,10 +83,16 @@ pub struct ModelFolders {
     pub adapter: Option<PathBuf>,
 }
 
+impl From<PathBuf> for ModelFolders {
+    fn from(base: PathBuf) -> Self {
+        Self { base, adapter: None }
+    }
+}
+
 impl ModelFolders {
     /// The folder whose tokenizer and template the model uses.
     pub fn format(&self) -> &std::path::Path {
-        self.adapter.as_ref().filter(|folder| folder.join("tokenizer.json").exists()).unwrap_or(&self.base)
+        self.adapter.as_ref().filter(|folder| crate::model_files::has_vocabulary(folder)).unwrap_or(&self.base)
     }
 }
 
@@ -143,6 +160,9 @@ pub enum Event {
         gradient_norm: f64,
         tokens: u64,
         seconds: f64,
+        /// By device.
+        #[serde(default)]
+        peak_memory_mib: BTreeMap<String, u64>,
         /// The objective's own measures of the step's rows.
         #[serde(default, skip_serializing_if = "Scores::is_empty")]
         scores: Scores,
@@ -155,6 +175,15 @@ pub enum Event {
     Evaluated {
         step: usize,
         scores: Scores,
+        /// On training rows, without dropout.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        estimated_train_loss: Option<f64>,
+    },
+    /// `text` continues `prompt`.
+    Sample {
+        step: usize,
+        prompt: String,
+        text: String,
     },
     Checkpoint {
         step: usize,
@@ -188,7 +217,9 @@ impl Event {
     /// Its step and its points, under the names that charts and trackers use.
     pub fn points(&self) -> (usize, Vec<(String, f64)>) {
         match self {
-            Self::Step { step, loss, learning_rate, gradient_norm, tokens, seconds, scores, .. } => {
+            Self::Step {
+                step, loss, learning_rate, gradient_norm, tokens, seconds, scores, peak_memory_mib, ..
+            } => {
                 let speed = *tokens as f64 / seconds.max(1e-9);
                 let usual = [
                     ("loss", *loss),
@@ -196,10 +227,25 @@ impl Event {
                     ("gradient_norm", *gradient_norm),
                     ("tokens_per_second", speed),
                 ];
-                (*step, usual.into_iter().map(|(name, value)| (name.into(), value)).chain(scores.clone()).collect())
+                let memory = peak_memory_mib
+                    .iter()
+                    .map(|(device, mib)| (format!("peak_mib_{}", device.replace(':', "")), *mib as f64));
+                (
+                    *step,
+                    usual
+                        .into_iter()
+                        .map(|(name, value)| (name.into(), value))
+                        .chain(memory)
+                        .chain(scores.clone())
+                        .collect(),
+                )
             }
-            Self::Evaluated { step, scores } => {
-                (*step, scores.iter().map(|(name, score)| (format!("validation_{name}"), *score)).collect())
+            Self::Evaluated { step, scores, estimated_train_loss } => {
+                let estimate = estimated_train_loss.map(|loss| ("estimated_train_loss".into(), loss));
+                (
+                    *step,
+                    scores.iter().map(|(name, score)| (format!("validation_{name}"), *score)).chain(estimate).collect(),
+                )
             }
             _ => (0, Vec::new()),
         }

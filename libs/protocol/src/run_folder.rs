@@ -68,6 +68,16 @@ pub struct Summary {
     /// The step whose weights are in `model/`.
     pub kept_step: Option<usize>,
     pub error: Option<String>,
+    /// The most that was taken of a GPU's memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_gpu_mib: Option<u64>,
+    /// Of the last evaluation's generated answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub answers_per_second: Option<f64>,
+    /// For `bleu` and `chrf`, the settings as sacreBLEU writes them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub signatures: BTreeMap<String, String>,
+    pub emissions: Option<crate::Emissions>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -167,8 +177,11 @@ impl RunFolder {
 
     /// A run stays on the commit that it began with, wherever the Hub's main branch has gone since.
     pub fn keep_revision(&self, recipe: &mut Recipe) -> Result<()> {
-        if let Some(saved) = self.recipe()?.filter(|saved| split_revision(&saved.model).0 == recipe.model) {
-            recipe.model = saved.model;
+        let saved = self.recipe()?;
+        if let Some(pinned) = saved.as_ref().and_then(|saved| saved.model.reference())
+            && Some(split_revision(pinned).0) == recipe.model.reference()
+        {
+            recipe.model.pin(pinned);
         }
         Ok(())
     }

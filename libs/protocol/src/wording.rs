@@ -3,6 +3,28 @@
 use crate::{Event, Scores};
 
 impl Event {
+    /// What is logged beside an evaluation's scores.
+    pub fn describe_glimpse(&self) -> Option<String> {
+        match self {
+            Self::Evaluated { step, estimated_train_loss, .. } => {
+                Some(format!("training loss at step {step}: about {:.4}", (*estimated_train_loss)?))
+            }
+            Self::Sample { step, prompt, text } => Some(format!("sample at step {step}:\n{prompt}{text}")),
+            _ => None,
+        }
+    }
+
+    pub fn describe_step(&self) -> Option<String> {
+        let Self::Step { step, loss, learning_rate, tokens, seconds, peak_memory_mib, .. } = self else { return None };
+        let (speed, memory) =
+            (*tokens as f64 / seconds, peak_memory_mib.iter().map(|(device, mib)| format!(", {device} {mib} MiB")));
+        Some(format!(
+            "step {step}: loss {loss:.4}, learning rate {learning_rate:.3e}, {:.0} ms, {speed:.0} tokens/s{}",
+            seconds * 1e3,
+            memory.collect::<String>()
+        ))
+    }
+
     /// What a `Started` event says of the run.
     pub fn describe_start(&self) -> Option<String> {
         let Self::Started { steps, train_rows, validation_rows, parameters, trained_parameters, environment, .. } =

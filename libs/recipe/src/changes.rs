@@ -6,7 +6,8 @@ use crate::{Recipe, schema::join};
 
 /// These change speed, memory or what is saved on the way, never the maths. Data is compared by hash, not by
 /// where it lies or how it is read.
-const FREE_ON_RESUME: [&str; 10] = [
+const FREE_ON_RESUME: [&str; 11] = [
+    "training.log_every",
     "tracking",
     "evaluation.checkpoint",
     "parallel",

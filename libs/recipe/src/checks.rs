@@ -5,7 +5,9 @@ use std::{collections::HashSet, fmt::Display};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{Judge, Keep, Loss, Metric, Optimizer, Recipe, Reduction, Schedule, Task};
+use crate::{
+    Architecture, Evaluation, Judge, Keep, Loss, Metric, NewModel, Optimizer, Recipe, Reduction, Schedule, Task,
+};
 
 /// Two ways to say one thing.
 pub const RIVALS: [[&str; 2]; 3] = [
@@ -27,19 +29,22 @@ pub fn check(recipe: &Recipe) -> Result<()> {
     for (keys, is_met, need) in needs(recipe) {
         problems.extend(keys.split(' ').filter(|key| !is_met && is_set(key)).map(|key| format!("{key} needs {need}")));
     }
-    problems.extend(rules(recipe).into_iter().filter(|(holds, _)| !holds).map(|(_, problem)| problem));
+    let new_model = recipe.model.described().into_iter().flat_map(|model| new_model_rules(recipe, model));
+    problems.extend(rules(recipe).into_iter().chain(new_model).filter(|(holds, _)| !holds).map(|(_, problem)| problem));
     ensure!(problems.is_empty(), "{}", problems.join("\n  "));
     Ok(())
 }
 
 /// Keys, whether they can take effect, and what that takes.
-fn needs(Recipe { task, data, lora, training, evaluation, .. }: &Recipe) -> Vec<(&'static str, bool, &'static str)> {
+fn needs(
+    Recipe { task, model, data, lora, training, evaluation, .. }: &Recipe,
+) -> Vec<(&'static str, bool, &'static str)> {
     let (is_conversation, optimizer) = ([Task::Chat, Task::Preference].contains(task), training.optimizer);
     vec![
         (
             "training.patience data.validation_limit data.validation_sample data.train_on_validation evaluation.every \
              evaluation.every_epochs evaluation.batches evaluation.before_training evaluation.checkpoint evaluation.best_by \
-             evaluation.judge",
+             evaluation.judge evaluation.train_loss evaluation.samples evaluation.sample_prompt",
             data.validation.get().is_some(),
             "rows, but data.validation is `none`",
         ),
@@ -50,7 +55,7 @@ fn needs(Recipe { task, data, lora, training, evaluation, .. }: &Recipe) -> Vec<
             "`lora: none` to be false, since LoRA would leave the random weights frozen",
         ),
         (
-            "training.min_learning_rate training.learning_rate_floor",
+            "training.min_learning_rate training.learning_rate_floor training.decay_steps",
             training.schedule != Schedule::Constant,
             "a schedule that falls",
         ),
@@ -65,6 +70,27 @@ fn needs(Recipe { task, data, lora, training, evaluation, .. }: &Recipe) -> Vec<
             "`task: preference`",
         ),
         ("preference.margin", training.loss == Some(Loss::Simpo), "`training.loss: simpo`"),
+        ("data.prefix", *task == Task::Seq2seq, "`task: seq2seq`"),
+        (
+            "data.markers data.added_tokens data.system_prompt",
+            *task != Task::Seq2seq,
+            "another task than `seq2seq`; data.prefix puts text before each source",
+        ),
+        ("data.markers data.system_prompt", model.name().is_some(), "a model that exists"),
+        ("training.dropout", model.name().is_some(), "a model that exists; a new one has model.dropout"),
+        ("evaluation.train_loss", *task != Task::Preference, "another task than `preference`"),
+        ("evaluation.samples", *task == Task::Text, "`task: text`"),
+        (
+            "evaluation.sample_prompt",
+            evaluation.samples.unwrap_or(model.described().is_some().into()) > 0,
+            "evaluation.samples above 0",
+        ),
+        (
+            "evaluation.bleu_tokenizer",
+            evaluation.best_by == Metric::Bleu
+                || evaluation.metrics.as_deref().unwrap_or(Metric::usual(*task)).contains(&Metric::Bleu),
+            "`bleu` among evaluation.metrics",
+        ),
         ("data.learn", *task == Task::Chat, "`task: chat`"),
         ("data.labels", task.has_head(), "`task: classification` or `task: regression`"),
         (
@@ -145,10 +171,34 @@ fn rules(recipe: &Recipe) -> Vec<(bool, String)> {
             "preference.log_probability: `orpo` takes `mean`, since the odds of a sum vanish".into(),
         ),
         (
-            evaluation.min_new_tokens <= evaluation.max_new_tokens,
+            evaluation.min_new_tokens <= evaluation.max_new_tokens.unwrap_or(Evaluation::USUAL_NEW_TOKENS),
             "evaluation.min_new_tokens is above max_new_tokens".into(),
         ),
+        (
+            training.decay_steps.is_none_or(|steps| steps > training.warmup_steps.unwrap_or(0)),
+            "training.decay_steps counts from the first step, so it must be above training.warmup_steps".into(),
+        ),
         (labels.iter().collect::<HashSet<_>>().len() == labels.len(), "data.labels: a name comes twice".into()),
+    ]
+}
+
+fn new_model_rules(recipe: &Recipe, model: &NewModel) -> [(bool, String); 5] {
+    let NewModel { width, heads, .. } = model;
+    [
+        (
+            recipe.task == Task::Text,
+            "model: a new model learns `task: text`; train that first, then name its run here".into(),
+        ),
+        (recipe.lora.get().is_none(), "lora: a new model trains every weight; leave it out".into()),
+        (width % heads == 0, format!("model.heads: {heads} does not divide the width, {width}")),
+        (
+            model.architecture != Architecture::Llama || width / heads % 2 == 0,
+            "model.heads: `llama` needs an even width for each head".into(),
+        ),
+        (
+            model.vocabulary.is_none() || model.tokenizer == NewModel::BPE,
+            "model.vocabulary needs `tokenizer: bpe`".into(),
+        ),
     ]
 }
 

@@ -34,13 +34,16 @@ pub struct Data {
     /// Train on the validation rows as well, so that their scores no longer show overfitting.
     #[serde(default)]
     pub train_on_validation: bool,
-    /// The most tokens in a row. When absent, 2048 or the model's context, whichever is less.
+    /// The most tokens in a row, or on each side of `task: seq2seq`. When absent, 2048 or the model's context, whichever is less.
     #[serde(default)]
     #[schemars(range(min = 4))]
     pub max_length: Option<usize>,
     /// The system prompt of conversations that have none: in training, in chat and in exports.
     #[serde(default)]
     pub system_prompt: Option<String>,
+    /// For `task: seq2seq`, text before each source, such as `summarize: `. When absent, T5 gets its words for translating.
+    #[serde(default)]
+    pub prefix: Option<String>,
     /// Which tokens of a conversation are learned.
     #[serde(default)]
     pub learn: Learn,
@@ -179,9 +182,9 @@ pub struct Reading {
     pub header: Option<bool>,
     /// The name of the workbook's sheet to read.
     pub sheet: Option<String>,
-    /// The key or column to translate from, such as `en`.
+    /// The language to translate from, such as `en`, and its key or column: see [Translation](translation.md#languages).
     pub source_language: Option<String>,
-    /// The key or column to translate into.
+    /// The language to translate into.
     pub target_language: Option<String>,
     /// What a row that cannot be used does. When absent, `fail`, unless its dataset was made with `skip`.
     pub bad_rows: Option<BadRows>,
@@ -236,8 +239,8 @@ pub struct Columns {
     pub rejected: Option<Column>,
     /// The worse answer's own prompt, where it differs.
     pub rejected_prompt: Option<Column>,
-    /// The text to translate.
-    pub source: Option<Column>,
+    /// The text to translate or rewrite, or several columns to join.
+    pub source: Option<OneOrMore>,
     /// Its translation.
     pub target: Option<Column>,
     /// Text on its own, or with a label or a score; or several columns to join.
@@ -281,7 +284,37 @@ impl OneOrMore {
     }
 }
 
+/// What a model with an encoder is to do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Direction {
+    pub source_language: Option<String>,
+    pub target_language: Option<String>,
+    pub prefix: Option<String>,
+}
+
+impl Direction {
+    /// Each with its key.
+    pub fn languages(&self) -> [(&'static str, Option<&str>); 2] {
+        [("source_language", self.source_language.as_deref()), ("target_language", self.target_language.as_deref())]
+    }
+
+    /// With what it leaves open taken from `trained`, whose prefix holds only for its own languages.
+    pub fn or(self, trained: Self) -> Self {
+        let (source_language, target_language) = (
+            self.source_language.or(trained.source_language.clone()),
+            self.target_language.or(trained.target_language.clone()),
+        );
+        let is_same = source_language == trained.source_language && target_language == trained.target_language;
+        Self { prefix: self.prefix.or(trained.prefix.filter(|_| is_same)), source_language, target_language }
+    }
+}
+
 impl Data {
+    pub fn direction(&self) -> Direction {
+        let Reading { source_language, target_language, .. } = self.reading.clone();
+        Direction { source_language, target_language, prefix: self.prefix.clone() }
+    }
+
     /// Every source with its key, those for training first.
     pub fn places(&self) -> Vec<(&'static str, Place)> {
         let validation = self.validation_sources().map(Sources::places).unwrap_or_default();
@@ -294,10 +327,6 @@ impl Data {
             Validation::Sources(sources) => Some(sources),
             Validation::Share(_) => None,
         }
-    }
-
-    pub fn resolve_max_length(&mut self, context: usize) -> Result<usize> {
-        resolve_max_length(&mut self.max_length, context)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

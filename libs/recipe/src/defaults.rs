@@ -1,12 +1,12 @@
 //! Defaults that depend on other settings. Each is stored, so that the recipe saved with a run has them filled in.
 
-use crate::{Keep, Loss, Metric, Optimizer, Recipe, Reduction, Schedule, Task, Training};
+use crate::{Evaluation, Keep, Loss, Metric, Model, Optimizer, Recipe, Reduction, Schedule, Task, Training};
 
 impl Task {
     /// The default comes first.
     pub fn losses(self) -> &'static [Loss] {
         match self {
-            Self::Chat | Self::Text => &[Loss::TokenMean, Loss::RowMean],
+            Self::Chat | Self::Text | Self::Seq2seq => &[Loss::TokenMean, Loss::RowMean],
             Self::Preference => &[Loss::Dpo, Loss::Hinge, Loss::Ipo, Loss::KtoPair, Loss::Cpo, Loss::Simpo, Loss::Orpo],
             Self::Classification => &[Loss::CrossEntropy, Loss::BinaryCrossEntropy],
             Self::Regression => &[Loss::Mse, Loss::Mae],
@@ -21,6 +21,9 @@ impl Recipe {
 
     pub fn learning_rate(&self) -> f64 {
         let millionths = match self.task {
+            _ if self.model.described().is_some() => 600.0,
+            Task::Seq2seq if self.is_fresh() => 500.0,
+            Task::Seq2seq => 100.0,
             Task::Chat | Task::Text => 20.0,
             Task::Preference => 5.0,
             Task::Classification | Task::Regression => 30.0,
@@ -53,6 +56,16 @@ impl Recipe {
             preference.log_probability.get_or_insert(if is_mean { Reduction::Mean } else { Reduction::Sum });
         }
         let evaluation = &mut self.evaluation;
+        if let Model::New(model) = &mut self.model {
+            model.resolve();
+            if self.data.validation.get().is_some() {
+                evaluation.train_loss.get_or_insert(true);
+                evaluation.samples.get_or_insert(1);
+            }
+        }
+        if self.task != Task::Seq2seq {
+            evaluation.max_new_tokens.get_or_insert(Evaluation::USUAL_NEW_TOKENS);
+        }
         let metrics = evaluation.metrics.get_or_insert_with(|| Metric::usual(self.task).into());
         for implied in
             [Metric::Loss, evaluation.best_by].into_iter().chain(evaluation.judge.as_ref().map(|_| Metric::Judge))

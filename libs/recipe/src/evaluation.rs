@@ -17,7 +17,7 @@ pub struct Evaluation {
     /// The same in epochs, in place of `every`.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub every_epochs: Option<f64>,
-    /// What is reported beside the loss. When absent, [all that the task has](evaluation.md#metrics) without generating text.
+    /// What is reported beside the loss. When absent, [the task's usual ones](evaluation.md#metrics).
     pub metrics: Option<Vec<Metric>>,
     /// The metric by which `training.keep: best` and `training.patience` judge.
     pub best_by: Metric,
@@ -30,9 +30,19 @@ pub struct Evaluation {
     pub batches: Option<usize>,
     /// How many validation rows get a generated answer in `predictions.jsonl`, unless a metric needs them all.
     pub predictions: usize,
-    /// The most tokens in an answer.
+    /// Also estimate the training loss, without dropout, on as many rows. When absent, a new model does.
+    pub train_loss: Option<bool>,
+    /// For `task: text`, how many texts are sampled and logged at each evaluation. When absent, one from a new model.
+    #[schemars(range(max = 100))]
+    pub samples: Option<usize>,
+    /// The text that samples continue. When absent, the opening of a validation row.
+    #[schemars(length(min = 1))]
+    pub sample_prompt: Option<String>,
+    /// How BLEU cuts words. When absent, `zh` for a Chinese target, and otherwise `13a`.
+    pub bleu_tokenizer: Option<BleuTokenizer>,
+    /// The most tokens in an answer. When absent, 128; for `task: seq2seq`, more if the targets are long.
     #[schemars(range(min = 1))]
-    pub max_new_tokens: usize,
+    pub max_new_tokens: Option<usize>,
     /// The fewest.
     pub min_new_tokens: usize,
     /// The most seconds for one batch of answers. Those that it cuts short vary from run to run.
@@ -71,7 +81,11 @@ impl Default for Evaluation {
             checkpoint: false,
             batches: None,
             predictions: 32,
-            max_new_tokens: 128,
+            train_loss: None,
+            samples: None,
+            sample_prompt: None,
+            bleu_tokenizer: None,
+            max_new_tokens: None,
             min_new_tokens: 0,
             max_seconds: None,
             beams: 1,
@@ -85,7 +99,18 @@ impl Default for Evaluation {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum BleuTokenizer {
+    #[serde(rename = "13a")]
+    Mteval13a,
+    Intl,
+    Zh,
+}
+
 impl Evaluation {
+    pub const USUAL_NEW_TOKENS: usize = 128;
+
     pub fn metrics(&self) -> &[Metric] {
         self.metrics.as_deref().unwrap_or_default()
     }
@@ -139,10 +164,11 @@ impl Metric {
     const OF_TEXT: [Self; 7] =
         [Self::Bleu, Self::Chrf, Self::Rouge1, Self::Rouge2, Self::RougeL, Self::ExactMatch, Self::Judge];
 
-    /// Those that need no generated text.
+    /// Only a translator's need generated text.
     pub fn usual(task: Task) -> &'static [Self] {
         match task {
             Task::Chat | Task::Text => &[Self::Loss, Self::Perplexity],
+            Task::Seq2seq => &[Self::Loss, Self::Perplexity, Self::Bleu, Self::Chrf],
             Task::Preference => {
                 &[Self::Loss, Self::Accuracy, Self::Margin, Self::ChosenReward, Self::RejectedReward, Self::Perplexity]
             }
@@ -152,7 +178,12 @@ impl Metric {
     }
 
     pub fn all(task: Task) -> Vec<Self> {
-        Self::usual(task).iter().chain(Self::OF_TEXT.iter().filter(|_| !task.has_head())).copied().collect()
+        let usual = Self::usual(task);
+        usual
+            .iter()
+            .chain(Self::OF_TEXT.iter().filter(|metric| !task.has_head() && !usual.contains(metric)))
+            .copied()
+            .collect()
     }
 
     pub fn needs_text(self) -> bool {
@@ -180,7 +211,17 @@ pub fn evaluation_recipe(trained: &Value, model: &str, data: Option<Value>, chan
     recipe["model"] = model.into();
     recipe["training"] = only(&trained["training"], &|key| ["seed", "loss", "precision"].contains(&key));
     recipe["training"]["epochs"] = json!(0);
-    let during_training = ["every", "every_epochs", "best_by", "before_training", "checkpoint", "batches"];
+    let during_training = [
+        "every",
+        "every_epochs",
+        "best_by",
+        "before_training",
+        "checkpoint",
+        "batches",
+        "train_loss",
+        "samples",
+        "sample_prompt",
+    ];
     recipe["evaluation"] = only(&trained["evaluation"], &|key| !during_training.contains(&key));
     let mut changed = recipe.clone();
     changes.iter().for_each(|assignment| drop(crate::set(&mut changed, assignment)));
@@ -189,7 +230,7 @@ pub fn evaluation_recipe(trained: &Value, model: &str, data: Option<Value>, chan
         (recipe["preference"], recipe["training"]["loss"]) = (json!({}), Value::Null);
     }
     if is_other_task {
-        let of_task = ["columns", "labels", "learn", "trees"];
+        let of_task = ["columns", "labels", "learn", "trees", "prefix"];
         (recipe["evaluation"], recipe["data"]) = (json!({}), only(&recipe["data"], &|key| !of_task.contains(&key)));
     }
     if let Some(data) = data {

@@ -8,6 +8,7 @@ mod defaults;
 mod evaluation;
 pub mod h2o;
 mod load;
+mod model;
 mod schema;
 mod settings;
 mod sweep;
@@ -20,6 +21,7 @@ pub use load::{
     anchor_sources, from_value, load, load_document, parse_yaml, part_from_value, read_yaml, set, to_yaml,
     with_overrides,
 };
+pub use model::*;
 pub use schema::{reference_table, schema};
 pub use settings::*;
 pub use sweep::{Sweep, Variant, fingerprint};

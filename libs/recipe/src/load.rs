@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Recipe, checks, data::is_path, schema};
+use crate::{NewModel, NoneWord, OrNone, Recipe, Task, checks, data::is_path, schema};
 
 const MAX_RECIPE_BYTES: u64 = 1 << 20;
 
@@ -74,8 +74,10 @@ pub fn set(recipe: &mut Value, assignment: &str) -> Result<()> {
 }
 
 fn anchor_paths(recipe: &mut Value, folder: &Path) {
-    if let Some(Value::String(model)) = recipe.get_mut("model")
+    let is_new = recipe["model"].is_object();
+    if let Some(Value::String(model)) = recipe.pointer_mut(if is_new { "/model/tokenizer" } else { "/model" })
         && !model.is_empty()
+        && !(is_new && NewModel::is_made_from_data(model))
         && (folder.join(&model).is_dir() || model.starts_with(['.', '~']))
     {
         *model = anchored(model, folder);
@@ -124,7 +126,10 @@ pub fn part_from_value<T: JsonSchema + DeserializeOwned>(value: Value, key: &str
 
 /// Checks a recipe that is already parsed. Each problem is a line, which starts with its key where it has one.
 pub fn from_value(value: Value) -> Result<Recipe> {
-    let mut recipe: Recipe = part_from_value(value, "")?;
+    let (has_lora, mut recipe) = (value.get("lora").is_some(), part_from_value::<Recipe>(value, "")?);
+    if !has_lora && (recipe.task == Task::Seq2seq || recipe.is_fresh()) {
+        recipe.lora = OrNone::None(NoneWord::None);
+    }
     recipe.data.check()?;
     checks::check(&recipe)?;
     recipe.resolve();
@@ -134,7 +139,7 @@ pub fn from_value(value: Value) -> Result<Recipe> {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::{OrNone, Validation};
+    use crate::Validation;
 
     pub fn recipe_with(overrides: &[&str]) -> Result<Recipe> {
         let mut recipe = json!({"task": "chat", "model": "org/name", "data": {"train": "rows.json"}});
@@ -178,7 +183,12 @@ pub(crate) mod tests {
             ("training.momentum=0.5", "`sgd` or `rmsprop`"),
             ("training.cycles=2", "cosine_with_restarts"),
             ("training.learning_rates.head=0", "above 0"),
-            ("pretrained=false", "`lora: none`"),
+            ("model={layers: 2}", "a new model learns `task: text`"),
+            ("model={heads: 5}", "5 does not divide the width, 384"),
+            ("model={n_layers: 5}", "did you mean `model.layers`?"),
+            ("model={vocabulary: 500}", "`tokenizer: bpe`"),
+            ("data.prefix=a", "`task: seq2seq`"),
+            ("evaluation.bleu_tokenizer=zh", "`bleu` among"),
             ("training.min_learning_rate=1", "above the learning rate"),
         ] {
             let message = format!("{:#}", recipe_with(&[assignment]).unwrap_err());

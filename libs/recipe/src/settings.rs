@@ -5,23 +5,22 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Augmentation, Data, Evaluation, Lora, Preference, Quantization, Training};
+use crate::{Augmentation, Data, Evaluation, Lora, Model, Preference, Quantization, Training};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Recipe {
     /// A label for the run.
     #[serde(default)]
     pub name: Option<String>,
-    /// What the model learns: to answer, to continue text, to prefer one answer, to give labels, or to give numbers.
+    /// What the model learns: to answer, to continue text, to prefer one answer, to translate or rewrite, to give labels, or to give numbers.
     pub task: Task,
-    /// A Hub id, with `@REVISION` if you wish; a Transformers folder; a PEFT adapter; or an earlier run or experiment.
-    #[schemars(length(min = 1))]
-    pub model: String,
+    /// A Hub id, with `@REVISION` if you wish; a Transformers folder; a PEFT adapter; an earlier run or experiment; or a new model's keys.
+    pub model: Model,
     /// `false` takes the model's shape and tokenizer, and starts from random weights.
     #[serde(default = "yes")]
     pub pretrained: bool,
     pub data: Data,
-    /// `none` trains every weight.
+    /// `none` trains every weight, and is the default for `task: seq2seq` and for random weights.
     #[serde(default = "default_lora")]
     pub lora: OrNone<Lora>,
     /// How the frozen weights under LoRA are held. When absent, as the starting adapter had them, or else `none`.
@@ -49,6 +48,7 @@ pub enum Task {
     Chat,
     Text,
     Preference,
+    Seq2seq,
     Classification,
     Regression,
 }
@@ -57,6 +57,11 @@ impl Task {
     /// Whether the model gives labels or numbers, and not text.
     pub fn has_head(self) -> bool {
         matches!(self, Self::Classification | Self::Regression)
+    }
+
+    /// How many sequences of a row go through the model together.
+    pub fn sides(self) -> usize {
+        if matches!(self, Self::Preference | Self::Seq2seq) { 2 } else { 1 }
     }
 }
 
@@ -211,7 +216,16 @@ macro_rules! displayed_as_written {
         }
     )*};
 }
-displayed_as_written!(Task, crate::Precision, crate::Loss, crate::Metric, crate::Optimizer, Quantization);
+displayed_as_written!(
+    Task,
+    crate::Architecture,
+    crate::BleuTokenizer,
+    crate::Precision,
+    crate::Loss,
+    crate::Metric,
+    crate::Optimizer,
+    Quantization
+);
 
 impl Recipe {
     /// Whether it scores the model and trains nothing.
@@ -221,7 +235,12 @@ impl Recipe {
 
     /// The experiment whose trained model it starts from.
     pub fn earlier_experiment(&self) -> Option<&str> {
-        is_experiment_id(&self.model).then_some(&self.model)
+        self.model.name().filter(|name| is_experiment_id(name))
+    }
+
+    /// Whether its weights start at random.
+    pub fn is_fresh(&self) -> bool {
+        !self.pretrained || self.model.described().is_some()
     }
 }
 

@@ -81,6 +81,9 @@ pub struct Training {
     /// The warm-up in epochs, in place of `warmup_steps`.
     #[schemars(range(min = 0))]
     pub warmup_epochs: Option<f64>,
+    /// The step at which a falling rate gets to its end, and stays. When absent, the last.
+    #[schemars(range(min = 1))]
+    pub decay_steps: Option<usize>,
     /// The two decay rates of the Adam optimisers. `[0.9, 0.999]` when absent.
     #[schemars(inner(range(min = 0, max = 0.999_999)))]
     pub betas: Option<[f64; 2]>,
@@ -96,6 +99,9 @@ pub struct Training {
     /// The largest norm of a step's gradient; 0 for no clipping.
     #[schemars(range(min = 0))]
     pub gradient_clip: f64,
+    /// The model's own dropout. When absent, an encoder-decoder has its config's, and a pretrained decoder has none.
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub dropout: Option<f64>,
     /// With `lora: none`, the weights that stay as they are, by parts of their names.
     pub freeze: Vec<String>,
     /// Whether each epoch takes the rows in a new order.
@@ -106,6 +112,9 @@ pub struct Training {
     pub precision: Precision,
     /// Keep only each block's input for the backward pass: far less memory, for about half as much time again.
     pub recompute: bool,
+    /// Write every Nth step to the log. Each step is in the events and the charts either way.
+    #[schemars(range(min = 1))]
+    pub log_every: Option<usize>,
     /// Also save a checkpoint every N steps.
     #[schemars(range(min = 1))]
     pub checkpoint_every: Option<usize>,
@@ -141,16 +150,19 @@ impl Default for Training {
             cycles: None,
             warmup_steps: None,
             warmup_epochs: None,
+            decay_steps: None,
             betas: None,
             momentum: None,
             epsilon: None,
             weight_decay: 0.0,
             gradient_clip: 1.0,
+            dropout: None,
             freeze: Vec::new(),
             shuffle: true,
             seed: 0,
             precision: Precision::Auto,
             recompute: false,
+            log_every: None,
             checkpoint_every: None,
             checkpoint_minutes: 10.0,
             keep_checkpoints: 2,

@@ -2,16 +2,28 @@
 
 use std::{collections::HashMap, hash::Hash, sync::LazyLock};
 
+use luthier_recipe::BleuTokenizer;
 use regex::Regex;
+
+/// The release of sacreBLEU whose scores these are.
+const VERSION: &str = "2.6.0";
+
+pub fn bleu_signature(tokenizer: BleuTokenizer) -> String {
+    format!("nrefs:1|case:mixed|eff:no|tok:{tokenizer}|smooth:exp|version:{VERSION}")
+}
+
+pub fn chrf_signature() -> String {
+    format!("nrefs:1|case:mixed|eff:yes|nc:6|nw:0|space:no|version:{VERSION}")
+}
 
 /// For one order of n-gram: how many the prediction has, how many the reference has, and how many they share.
 type Counts = [f64; 3];
 
-/// From 0 to 100, over the corpus, with sacreBLEU's defaults: 13a tokens and exponential smoothing. For one sentence,
+/// From 0 to 100, over the corpus, with exponential smoothing. For one sentence,
 /// `effective_order` leaves out the orders that it is too short for.
-pub fn bleu(pairs: &[(&str, &str)], effective_order: bool) -> f64 {
+pub fn bleu(pairs: &[(&str, &str)], tokenizer: BleuTokenizer, effective_order: bool) -> f64 {
     let orders = totals::<4>(pairs.iter().map(|pair| {
-        let texts = [pair.0, pair.1].map(tokenise_13a);
+        let texts = [pair.0, pair.1].map(|text| tokenise(text.trim_end_matches(is_space), tokenizer));
         let [prediction, reference] =
             texts.each_ref().map(|text| text.split(is_space).filter(|word| !word.is_empty()).collect::<Vec<_>>());
         std::array::from_fn(|order| overlap(&prediction, &reference, order + 1))
@@ -97,20 +109,39 @@ fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("a valid pattern")
 }
 
-/// WMT's mteval-v13a: sets punctuation apart, but not within numbers.
-fn tokenise_13a(text: &str) -> String {
-    static RULES: LazyLock<[(Regex, &str); 4]> = LazyLock::new(|| {
-        [
+/// Sets punctuation apart, but not within numbers.
+fn tokenise(text: &str, tokenizer: BleuTokenizer) -> String {
+    type Rules = LazyLock<Vec<(Regex, &'static str)>>;
+    fn compiled(rules: &[(&str, &'static str)]) -> Vec<(Regex, &'static str)> {
+        rules.iter().map(|&(source, spaced)| (pattern(source), spaced)).collect()
+    }
+    static ASCII: Rules = LazyLock::new(|| {
+        compiled(&[
             (r"([[:punct:]--[',.\-]])", " $1 "),
             (r"([^0-9])([.,])", "$1 $2 "),
             (r"([.,])([^0-9])", " $1 $2"),
             (r"([0-9])(-)", "$1 $2 "),
-        ]
-        .map(|(source, spaced)| (pattern(source), spaced))
+        ])
+    });
+    static UNICODE: Rules = LazyLock::new(|| {
+        compiled(&[(r"(\P{N})(\p{P})", "$1 $2 "), (r"(\p{P})(\P{N})", " $1 $2"), (r"(\p{S})", " $1 ")])
+    });
+    // sacreBLEU meant the first range for characters past U+FFFF; it really holds dashes and curly quotes.
+    static CHINESE: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(concat!(
+            r"[\u2001-\u2a6d\u2e80-\u2fdf\u2ff0-\u303f\u3100-\u312f\u31a0-\u31ef\u3200-\u4db5\u4e00-\u9fbb",
+            r"\uf900-\ufa2d\ufa30-\ufa6a\ufa70-\ufad9\ufe10-\ufe1f\ufe30-\ufe4f\uff00-\uffef]"
+        ))
     });
     let literal = [("<skipped>", ""), ("-\n", ""), ("&quot;", "\""), ("&amp;", "&"), ("&lt;", "<"), ("&gt;", ">")];
-    let text = literal.iter().fold(format!(" {} ", text.trim_end()), |text, (old, new)| text.replace(old, new));
-    RULES.iter().fold(text, |text, (rule, spaced)| rule.replace_all(&text, *spaced).into_owned())
+    let (text, rules) = match tokenizer {
+        BleuTokenizer::Mteval13a => {
+            (literal.iter().fold(format!(" {text} "), |text, (old, new)| text.replace(old, new)), &ASCII)
+        }
+        BleuTokenizer::Intl => (text.into(), &UNICODE),
+        BleuTokenizer::Zh => (CHINESE.replace_all(text.trim_matches(is_space), " $0 ").into_owned(), &ASCII),
+    };
+    rules.iter().fold(text, |text, (rule, spaced)| rule.replace_all(&text, *spaced).into_owned())
 }
 
 #[cfg(test)]
@@ -127,10 +158,16 @@ mod tests {
             ("no", "yes", 0.0),
             ("", "yes", 0.0),
         ] {
-            assert!((bleu(&[(prediction, reference)], true) - expected).abs() < 1e-5, "{prediction}");
+            assert!(
+                (bleu(&[(prediction, reference)], BleuTokenizer::Mteval13a, true) - expected).abs() < 1e-5,
+                "{prediction}"
+            );
         }
         assert_eq!(
-            tokenise_13a("It's 3.5-4, a&amp;b (x-y).").split_whitespace().collect::<Vec<_>>().join(" "),
+            tokenise("It's 3.5-4, a&amp;b (x-y).", BleuTokenizer::Mteval13a)
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" "),
             "It's 3.5 - 4 , a & b ( x-y ) ."
         );
     }

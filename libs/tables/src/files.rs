@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 
 use crate::{
     listed,
-    read::{Kind, archive, extension},
+    read::{Kind, archive, extension, nanogpt::META},
 };
 
 /// In a folder or an archive.
@@ -31,7 +31,7 @@ pub struct Stored {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DataFile {
     pub content: Stored,
-    /// The other side of parallel text.
+    /// The other side of parallel text, or the `meta.pkl` of nanoGPT's ids.
     pub target: Option<Stored>,
     /// Empty until [`arrange`] has settled it.
     pub split: String,
@@ -118,7 +118,7 @@ pub fn gather(place: &Place) -> Result<Vec<DataFile>> {
         return Ok(pair(vec![single(path)?, single(target.as_ref())?]));
     }
     if !path.is_dir() {
-        return Ok(vec![single(path)?]);
+        return Ok(vec![with_meta(single(path)?)]);
     }
     let mut files = Vec::new();
     let is_shown =
@@ -126,11 +126,31 @@ pub fn gather(place: &Place) -> Result<Vec<DataFile>> {
     for entry in WalkDir::new(path).sort_by_file_name().into_iter().filter_entry(is_shown) {
         let file = entry.with_context(|| format!("cannot read {}", path.display()))?.into_path();
         let name = file.strip_prefix(path)?.to_string_lossy().into_owned();
-        files.extend((is_data(&name) && file.is_file()).then(|| DataFile::new(name, file)));
+        files.extend(
+            ((is_data(&name) || holds_ids(&name)) && file.is_file()).then(|| with_meta(DataFile::new(name, file))),
+        );
         ensure!(files.len() <= MAX_FILES, "{} holds more than {MAX_FILES} data files", path.display());
+    }
+    // Ids that lie beside their text only repeat it.
+    if files.iter().any(|file| is_data(&file.content.name)) {
+        files.retain(|file| is_data(&file.content.name));
     }
     ensure!(!files.is_empty(), "{} holds no data files", path.display());
     Ok(files)
+}
+
+/// Whether it is named as nanoGPT's `train.bin` and `val.bin` are.
+pub fn holds_ids(name: &str) -> bool {
+    let last = name.rsplit('/').next().unwrap_or_default().to_lowercase();
+    last.ends_with(".bin") && split_in_name(&last).is_some()
+}
+
+fn with_meta(file: DataFile) -> DataFile {
+    let path = file.content.path.with_file_name(META);
+    DataFile {
+        target: (holds_ids(&file.content.name) && path.is_file()).then(|| Stored { name: META.into(), path }),
+        ..file
+    }
 }
 
 /// Two files, as the source and the target of parallel text.

@@ -25,6 +25,9 @@ pub use shapes::{Conversation, Message, Record, Role, Sample, Shape, assemble, r
 pub use split::{Keys, describe_overlap, hold_out, mix, sample};
 pub use write::CsvWriter;
 
+/// The column of text that comes as GPT-2's tokens.
+const GPT2_IDS: &str = "gpt2_ids";
+
 pub type Cells = Map<String, Value>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]

@@ -30,21 +30,24 @@ pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
-/// `function(input)`, keeping nothing but `input`: the backward pass runs `function` again.
-pub fn recompute(input: &Tensor, function: impl Fn(&Tensor) -> Tensor + 'static) -> Tensor {
-    let output = tch::no_grad(|| function(input));
+/// `function(inputs)`, keeping nothing but `inputs`: the backward pass runs `function` again.
+pub fn recompute<const N: usize>(
+    inputs: [Option<&Tensor>; N],
+    function: impl Fn([Option<&Tensor>; N]) -> Tensor + 'static,
+) -> Tensor {
+    let output = tch::no_grad(|| function(inputs));
     if !shim::luthier_grad_enabled() {
         return output;
     }
-    let again = input.detach().set_requires_grad(input.requires_grad());
-    attach(output, &[Some(input)], move |gradient| {
+    let again = inputs.map(|input| input.map(|input| input.detach().set_requires_grad(input.requires_grad())));
+    attach(output, &inputs, move |gradient| {
         tch::with_grad(|| {
-            let product = function(&again) * gradient;
+            let product = function(again.each_ref().map(Option::as_ref)) * gradient;
             if product.requires_grad() {
                 product.sum(Kind::Float).backward();
             }
         });
-        vec![again.requires_grad().then(|| again.grad())]
+        again.iter().map(|input| input.as_ref().map(Tensor::grad).filter(Tensor::defined)).collect()
     })
 }
 

@@ -1,7 +1,7 @@
 //! What the hardware can do.
 
 use std::{
-    ffi::c_int,
+    ffi::{CStr, c_int},
     path::Path,
     sync::{LazyLock, OnceLock},
 };
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 use tch::{Cuda, Device, Kind};
 
-use crate::cpu;
+use crate::{cpu, shim};
 
 const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 
@@ -45,6 +45,28 @@ pub fn free_gpu_bytes(index: usize) -> Result<u64> {
     };
     ensure!(statuses[..2] == [0, 0], "cannot use cuda:{index}: CUDA errors {statuses:?}");
     Ok(free as u64)
+}
+
+/// The most that libtorch has taken of a GPU's memory.
+pub fn peak_gpu_bytes(index: usize) -> u64 {
+    let mut bytes = 0;
+    // SAFETY: the shim writes one number.
+    unsafe { shim::check(shim::luthier_peak_gpu_bytes(index as i64, &raw mut bytes)) };
+    bytes as u64
+}
+
+/// The name that CUDA and NVML share for a GPU; their numbers may differ.
+pub fn gpu_bus_id(index: usize) -> Option<String> {
+    let mut name = [0u8; 32];
+    // SAFETY: this is the CUDA runtime's documented signature.
+    let status = unsafe {
+        let ask = CUDA_RUNTIME
+            .get()?
+            .get::<unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int>(b"cudaDeviceGetPCIBusId")
+            .ok()?;
+        ask(name.as_mut_ptr(), name.len() as c_int, index as c_int)
+    };
+    Some(CStr::from_bytes_until_nul(&name).ok().filter(|_| status == 0)?.to_string_lossy().into())
 }
 
 /// Whether it has bf16 arithmetic.

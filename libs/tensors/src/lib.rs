@@ -11,7 +11,6 @@ pub mod device;
 mod memory;
 pub mod ops;
 pub mod optimizer;
-pub mod random;
 mod shim;
 
 pub use autograd::{catch, recompute};

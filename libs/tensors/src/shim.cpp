@@ -1,5 +1,6 @@
 // What `tch` lacks. No exception leaves this file: a function that can fail returns a message to be freed, or null.
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 #include <ATen/native/CPUBlas.h>
 #include <ATen/ops/_flash_attention_forward.h>
@@ -124,6 +125,10 @@ char* luthier_adamw(const Tensor* const* tensors, size_t count, double rate, dou
     auto run = [&](size_t index) { return listed(tensors + index * count, count); };
     at::_fused_adamw_(run(0), run(1), run(2), run(3), {}, run(4), rate, beta1, beta2, decay, epsilon, false, false, *gradient_divisor);
   });
+}
+
+char* luthier_peak_gpu_bytes(int64_t index, int64_t* out) {
+  return guarded([&] { *out = at::accelerator::getDeviceStats(index).reserved_bytes[0].peak; });
 }
 
 void luthier_forget_gradient(const Tensor* tensor) { tensor->mutable_grad().reset(); }

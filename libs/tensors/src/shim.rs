@@ -56,6 +56,7 @@ unsafe extern "C" {
         epsilon: f64,
         gradient_divisor: Handle,
     ) -> Message;
+    pub fn luthier_peak_gpu_bytes(index: i64, out: *mut i64) -> Message;
     pub fn luthier_forget_gradient(tensor: Handle);
 }
 

@@ -6,9 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use luthier_arch::{
-    DecoderConfig, Family, Layout, LinearLayout, TaskHead, TensorLayout, read_json, read_optional_json,
-};
+use luthier_arch::{Family, Layout, LinearLayout, ModelConfig, TaskHead, TensorLayout, read_json, read_optional_json};
 use luthier_protocol::{ModelFolders, RunFolder, atomic};
 use luthier_recipe::Quantization;
 use serde::{Deserialize, Serialize};
@@ -129,9 +127,9 @@ impl AdapterConfig {
     }
 
     /// The config of a base model with any adapter on it, without reading their weights.
-    pub fn model_config(folders: &ModelFolders) -> Result<(DecoderConfig, Option<Self>)> {
+    pub fn model_config(folders: &ModelFolders) -> Result<(ModelConfig, Option<Self>)> {
         let (mut config, adapter) =
-            (DecoderConfig::read(&folders.base)?, folders.adapter.as_deref().map(Self::read).transpose()?.flatten());
+            (ModelConfig::read(&folders.base)?, folders.adapter.as_deref().map(Self::read).transpose()?.flatten());
         if let Some(Self { extras, .. }) = &adapter {
             (config.vocabulary, config.task_head) =
                 (extras.vocabulary.unwrap_or(config.vocabulary), extras.task_head.clone());
@@ -160,10 +158,19 @@ impl AdapterConfig {
         Ok(targeted.filter(|linear| !self.modules_to_save.contains(&linear.module)).map(layer).collect())
     }
 
+    /// What PEFT calls such a model.
+    pub fn task_type(config: &ModelConfig) -> &'static str {
+        match (&config.encoder, &config.task_head) {
+            (Some(_), _) => "SEQ_2_SEQ_LM",
+            (_, Some(_)) => "SEQ_CLS",
+            _ => "CAUSAL_LM",
+        }
+    }
+
     pub fn save_config(&self, folder: &Path, base: &BaseModel) -> Result<()> {
         let mut json = json!(self);
         json["peft_type"] = "LORA".into();
-        json["task_type"] = if base.config.task_head.is_some() { "SEQ_CLS" } else { "CAUSAL_LM" }.into();
+        json["task_type"] = Self::task_type(&base.config).into();
         json["bias"] = "none".into();
         json["inference_mode"] = true.into();
         json["fan_in_fan_out"] = (base.config.family == Family::Gpt2).into();
@@ -277,6 +284,10 @@ fn replace_whole_tensors(config: &AdapterConfig, tensors: &mut TensorFiles, base
         if name == Layout::TASK_HEAD {
             base.config.task_head = Some(config.extras.task_head.clone().unwrap_or_else(|| TaskHead::unnamed(rows)));
         } else if name == embedding {
+            ensure!(
+                base.config.encoder.is_none(),
+                "`{name}` is not supported: PEFT gives the encoder and decoder no share in it"
+            );
             base.config.vocabulary = rows;
         }
         base.replace(&name, entry);

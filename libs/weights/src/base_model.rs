@@ -7,10 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
-use luthier_arch::{DecoderConfig, Family, Layout, TaskHead, TensorLayout, read_json};
+use anyhow::{Context, Result, bail, ensure};
+use luthier_arch::{Family, Layout, ModelConfig, TaskHead, TensorLayout, read_json};
 use luthier_protocol::ModelFolders;
-use luthier_recipe::Quantization;
+use luthier_recipe::{Quantization, Recipe};
 use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -21,15 +21,23 @@ use crate::{
 };
 
 /// Constants that older checkpoints store beside the weights.
-const BUFFERS: [&str; 4] = [".attn.bias", ".attention.bias", ".masked_bias", "rotary_emb.inv_freq"];
+const BUFFERS: [&str; 9] = [
+    ".version",
+    "coder.embed_positions.weight",
+    ".embed_positions.weights",
+    "._float_tensor",
+    "EncDecAttention.relative_attention_bias.weight",
+    ".attn.bias",
+    ".attention.bias",
+    ".masked_bias",
+    "rotary_emb.inv_freq",
+];
 /// What GPT-NeoX's files call the head.
 const NEOX_HEAD: &str = "embed_out.weight";
-/// Of a matrix that starts at random, as in Transformers.
-const DEVIATION: f32 = 0.02;
 
 pub struct BaseModel {
     pub folder: PathBuf,
-    pub config: DecoderConfig,
+    pub config: ModelConfig,
     pub layout: Layout,
     /// Under the layout's names, whichever the files use.
     pub tensors: TensorFiles,
@@ -42,19 +50,32 @@ pub struct BaseModel {
 
 impl BaseModel {
     pub fn open(folder: &Path) -> Result<Self> {
-        let (config, tensors) = (DecoderConfig::read(folder)?, TensorFiles::open_model(folder)?);
-        let layout = Layout::of(&config);
-        let mut model = Self {
-            folder: folder.into(),
-            config,
-            layout,
-            tensors,
-            quantization: None,
-            replaced: HashSet::new(),
-            merged: None,
-        };
-        model.rename_tensors();
-        model.reconcile().with_context(|| format!("the model in {}", folder.display())).map(|()| model)
+        let mut model = Self::new(folder, ModelConfig::read(folder)?, TensorFiles::open_model(folder)?);
+        let mut settle = || model.rename_tensors().and_then(|()| model.reconcile());
+        settle().with_context(|| format!("the model in {}", folder.display())).map(|()| model)
+    }
+
+    /// As a run starts from it. A fresh model takes only the folder's shape, and any weights count only in its hash.
+    pub fn for_recipe(
+        folders @ ModelFolders { base: folder, adapter }: &ModelFolders,
+        recipe: &Recipe,
+    ) -> Result<(Self, Option<Adapter>)> {
+        if !recipe.is_fresh() {
+            return Self::open_with_adapter(folders);
+        }
+        ensure!(adapter.is_none(), "pretrained: random weights cannot start from an adapter");
+        let (mut config, paths) =
+            (ModelConfig::read(folder)?, TensorFiles::open_model(folder).unwrap_or_default().paths);
+        // An embedding that suits T5 is too large for a head, unless the head's input is scaled down.
+        config.tied_head &= !config.family.is_t5() || config.output_scale != 1.0;
+        let mut model = Self::new(folder, config, TensorFiles { paths, ..TensorFiles::default() });
+        model.randomise(recipe);
+        Ok((model, None))
+    }
+
+    fn new(folder: &Path, config: ModelConfig, tensors: TensorFiles) -> Self {
+        let (layout, replaced) = (Layout::of(&config), HashSet::new());
+        Self { folder: folder.into(), config, layout, tensors, quantization: None, replaced, merged: None }
     }
 
     pub fn open_with_adapter(folders: &ModelFolders) -> Result<(Self, Option<Adapter>)> {
@@ -78,25 +99,20 @@ impl BaseModel {
             if table.name != Layout::TASK_HEAD {
                 self.grow(&table)?;
             } else if is_new {
-                self.replace(
-                    &table.name,
-                    Entry::new(&table.shape, Filler { means: [0.0].into(), deviation: 0.0, seed: 0 }),
-                );
+                self.replace(&table.name, Entry::zeros(&table.shape));
             }
         }
         Ok(())
     }
 
     /// Gives every tensor the values that a new model would have.
-    pub fn randomise(&mut self, seed: u64) {
+    pub fn randomise(&mut self, recipe: &Recipe) {
         for tensor in self.layout.tensors().into_iter().cloned().collect::<Vec<_>>() {
-            let is_matrix = tensor.shape.len() > 1;
-            let is_gain = !is_matrix && tensor.name.ends_with(".weight") && !self.config.family.is_gemma();
-            let (deviation, seed) =
-                (if is_matrix { DEVIATION } else { 0.0 }, xxh3_64_with_seed(tensor.name.as_bytes(), seed));
+            let (mean, deviation) = self.config.first_values(&tensor, recipe.model.described().is_some());
+            let seed = xxh3_64_with_seed(tensor.name.as_bytes(), recipe.training.seed);
             self.replace(
                 &tensor.name,
-                Entry::new(&tensor.shape, Filler { means: [is_gain.into()].into(), deviation, seed }),
+                Entry::new(&tensor.shape, Filler { means: [mean as f32].into(), deviation: deviation as f32, seed }),
             );
         }
     }
@@ -119,6 +135,18 @@ impl BaseModel {
         config.insert("vocab_size".into(), self.config.vocabulary.into());
         config.insert("tie_word_embeddings".into(), self.config.tied_head.into());
         config.insert("eos_token_id".into(), generation["eos_token_id"].clone());
+        if self.config.encoder.is_some() {
+            config.insert("decoder_start_token_id".into(), generation["decoder_start_token_id"].clone());
+            // Older configs repeat generation settings, which Transformers 5 refuses to save from here.
+            config.retain(|key, _| {
+                key.ends_with("_token_id") && !key.starts_with("forced_")
+                    || key == "use_cache"
+                    || generation.get(key).is_none()
+            });
+        }
+        if self.config.family == Family::T5 {
+            config.insert("scale_decoder_outputs".into(), (self.config.output_scale != 1.0).into());
+        }
         if let Some(TaskHead { problem, labels }) = &self.config.task_head {
             config.insert(
                 "id2label".into(),
@@ -173,17 +201,34 @@ impl BaseModel {
         Ok(())
     }
 
-    fn rename_tensors(&mut self) {
+    fn rename_tensors(&mut self) -> Result<()> {
         // A model saved without its head, such as the original GPT-2, lacks the first part of each name.
-        let root = self.layout.embedding.name.split_inclusive('.').next().unwrap_or_default();
+        let embedding = &self.layout.embedding;
+        let root =
+            embedding.name.split_inclusive('.').next().filter(|_| !self.config.family.is_t5()).unwrap_or_default();
         let full_name = |name: String| match name.as_str() {
             NEOX_HEAD => Layout::HEAD.into(),
-            Layout::HEAD | Layout::TASK_HEAD => name,
+            Layout::HEAD | Layout::TASK_HEAD | Layout::LOGIT_BIAS => name,
             _ if name.starts_with(root) => name,
             _ => format!("{root}{name}"),
         };
-        let tensors = &mut self.tensors.tensors;
-        *tensors = std::mem::take(tensors).into_iter().map(|(name, entry)| (full_name(name), entry)).collect();
+        let files = &mut self.tensors;
+        files.tensors =
+            std::mem::take(&mut files.tensors).into_iter().map(|(name, entry)| (full_name(name), entry)).collect();
+        // The embedding that two stacks share may be stored under the name of either, or of all.
+        for name in ["encoder", "decoder"].map(|side| format!("{root}{side}.embed_tokens.weight")) {
+            let Some(entry) = files.tensors.get(&name).cloned() else { continue };
+            let is_only = !files.tensors.contains_key(&embedding.name);
+            files.tensors.entry(embedding.name.clone()).or_insert(entry);
+            let is_same =
+                is_only || same_values(files, embedding, &TensorLayout { name: name.clone(), ..embedding.clone() })?;
+            ensure!(is_same, "`{name}` differs from the shared embedding, which is not supported");
+            files.tensors.remove(&name);
+        }
+        if let Some(bias) = &self.layout.logit_bias {
+            files.tensors.entry(bias.name.clone()).or_insert_with(|| Entry::zeros(&bias.shape));
+        }
+        Ok(())
     }
 
     /// Brings the config and the layout in line with the tensors, which must then be exactly the layout's.
@@ -196,6 +241,10 @@ impl BaseModel {
             // Where the two differ, the config's claim is stale, and tying them would discard one.
             self.config.tied_head =
                 same_values(files, &embedding, &TensorLayout { name: Layout::HEAD.into(), ..embedding.clone() })?;
+            ensure!(
+                self.config.tied_head || !self.config.family.is_like_bart(),
+                "its head differs from its embedding, which is not supported"
+            );
             files.tensors.retain(|name, _| !self.config.tied_head || name != Layout::HEAD);
         }
         self.layout = Layout::of(&self.config);

@@ -3,12 +3,9 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result, anyhow};
-use luthier_protocol::{BadInput, ModelFolders, atomic};
+use luthier_protocol::{BadInput, ModelFolders, atomic, model_files};
 
 use crate::{AdapterConfig, BaseModel, FloatType};
-
-const FORMAT_FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"];
 
 pub fn export_adapter(adapter: &Path, output: &Path) -> Result<()> {
     let files = fs::read_dir(adapter)?.collect::<Result<Vec<_>, _>>()?;
@@ -25,8 +22,9 @@ pub fn export_merged(model: &ModelFolders, float: FloatType, output: &Path) -> R
     adapter.into_iter().for_each(|adapter| base.merge(adapter));
     let bytes: usize = base.layout.tensors().iter().map(|tensor| tensor.elements() * float.bytes()).sum();
     publish(output, bytes as u64, |folder| {
-        for file in FORMAT_FILES {
-            let source = model.adapter.as_ref().unwrap_or(&model.base).join(file);
+        let own = model.adapter.as_ref().unwrap_or(&model.base);
+        for file in model_files::of_format().filter(|file| own.join(file).exists()) {
+            let source = own.join(file);
             fs::copy(&source, folder.join(file)).with_context(|| format!("cannot copy {}", source.display()))?;
         }
         base.save_as(folder, float, |tensor, out| base.write_values(tensor, float, out))

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use luthier_arch::{DecoderConfig, Layout, TensorLayout, Workload};
+use luthier_arch::{DropoutRates, Layout, ModelConfig, TensorLayout, Workload};
 use luthier_recipe::{Lora, NoneWord, OrNone, Quantization, Recipe};
 
 use crate::{AdapterConfig, LoraLayer, adapter::Extras, quantise};
@@ -15,6 +15,7 @@ pub struct Plan {
     /// The model's own tensors that are trained.
     pub trained: Vec<TensorLayout>,
     pub quantization: Option<Quantization>,
+    pub dropout: DropoutRates,
 }
 
 impl Plan {
@@ -22,12 +23,14 @@ impl Plan {
     /// Fills in the recipe's `lora` and `quantization`.
     pub fn new(
         recipe: &mut Recipe,
-        config: &DecoderConfig,
+        config: &ModelConfig,
         start: Option<&AdapterConfig>,
         replaced: &HashSet<String>,
     ) -> Result<Self> {
         let (layout, inherited) = (Layout::of(config), start.and_then(|start| start.extras.quantization));
         let (adds_tokens, trains) = (!recipe.data.added_tokens.is_empty(), !recipe.only_evaluates());
+        let rate = recipe.training.dropout.or(recipe.model.described().map(|model| model.dropout));
+        let dropout = rate.map_or(config.dropout, |rate| DropoutRates::everywhere(config.family, rate));
         let OrNone::Some(lora) = &mut recipe.lora else {
             let frozen =
                 named(&layout, &recipe.training.freeze, |tensor| tensor.name.clone()).context("training.freeze")?;
@@ -36,10 +39,16 @@ impl Plan {
                 "training.freeze: the head of `task: {}` starts at zero, and must be trained",
                 recipe.task
             );
-            let trained: Vec<_> =
-                layout.tensors().into_iter().filter(|tensor| !frozen.contains(tensor)).cloned().collect();
+            let is_constant =
+                |name: &str| name == Layout::LOGIT_BIAS || (!config.learns_biases && name.ends_with(".bias"));
+            let trained: Vec<_> = layout
+                .tensors()
+                .into_iter()
+                .filter(|tensor| !frozen.contains(tensor) && !is_constant(&tensor.name))
+                .cloned()
+                .collect();
             ensure!(!trained.is_empty(), "training.freeze leaves nothing to train");
-            return Self { adapter: None, layers: Vec::new(), trained, quantization: inherited }
+            return Self { adapter: None, layers: Vec::new(), trained, quantization: inherited, dropout }
                 .checked(recipe, &layout);
         };
         let mut adapter = shape(lora, &layout, start)?;
@@ -48,6 +57,11 @@ impl Plan {
             .get_or_insert_with(|| if adds_tokens { vec!["embed".into(), "head".into()] } else { Vec::new() });
         let mut trained =
             named(&layout, unfreeze, |tensor| format!("{}.weight", tensor.module())).context("lora.unfreeze")?;
+        trained.retain(|tensor| tensor.name != Layout::LOGIT_BIAS);
+        ensure!(
+            config.encoder.is_none() || !trained.contains(&&layout.embedding),
+            "lora.unfreeze: an adapter cannot hold the embedding that an encoder and a decoder share; set `lora: none`, with any training.freeze"
+        );
         trained.extend(
             layout.head.iter().filter(|head| config.task_head.is_some() && !trained.contains(head)).collect::<Vec<_>>(),
         );
@@ -74,7 +88,7 @@ impl Plan {
         };
         let is_used = trains || start.is_some();
         let trained = trained.into_iter().cloned().collect();
-        Self { adapter: is_used.then_some(adapter), layers, trained, quantization }.checked(recipe, &layout)
+        Self { adapter: is_used.then_some(adapter), layers, trained, quantization, dropout }.checked(recipe, &layout)
     }
 
     fn checked(mut self, recipe: &Recipe, layout: &Layout) -> Result<Self> {
@@ -94,7 +108,7 @@ impl Plan {
     pub fn workload(
         &self,
         recipe: &Recipe,
-        config: &DecoderConfig,
+        config: &ModelConfig,
         value_bytes: u64,
         fused: bool,
         on_gpu: bool,
@@ -112,6 +126,10 @@ impl Plan {
             adapter_dropout: self.adapter.as_ref().is_some_and(|adapter| adapter.dropout > 0.0),
             recompute: recipe.training.recompute || recipe.only_evaluates(),
             fused,
+            scored_keys: match fused || (self.dropout.attention == 0.0 && !config.family.is_t5()) {
+                true => 0,
+                false => recipe.data.max_length.unwrap_or(config.context),
+            },
             on_gpu,
         }
     }

@@ -49,6 +49,10 @@ impl Entry {
         Self { file: None, offset: 0, dtype: Dtype::F32, shape: shape.into(), stored: 0, filler: Some(filler) }
     }
 
+    pub fn zeros(shape: &[usize]) -> Self {
+        Self::new(shape, Filler { means: [0.0].into(), deviation: 0.0, seed: 0 })
+    }
+
     pub fn grow(&mut self, shape: &[usize], filler: Filler) {
         self.filler.get_or_insert(filler);
         self.shape = shape.into();

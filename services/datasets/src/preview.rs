@@ -141,10 +141,14 @@ pub async fn measure_tokens(
         packed.push(state.blobs.read_whole(&key, ranges[step * ranges.len() / count].clone()).await?);
     }
     let measure = move || {
-        let (_permit, (model, _held)) =
-            (permit, source.fetch(&state.cache, &caller.project, token.as_deref(), false).map_err(bad_model)?);
+        let (_permit, (model, _held)) = (
+            permit,
+            source
+                .fetch(&state.cache, &caller.project, token.as_deref(), luthier_fetch::Need::Config)
+                .map_err(bad_model)?,
+        );
         state.cache.trim()?;
-        let format = ChatFormat::read(&model.folder, &Default::default()).map_err(bad_model)?;
+        let format = ChatFormat::read(&model.folder.clone().into(), &Default::default()).map_err(bad_model)?;
         let mut measurer =
             Measurer::new(&format, &model.folder, max_length).map_err(|error| ApiError::invalid("", error))?;
         for page in packed {

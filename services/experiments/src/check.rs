@@ -1,19 +1,17 @@
 //! What a recipe would do, found without running it. It reads the model's config and tokenizer, and the data's start.
 
-use std::path::Path;
-
 use actix_web::{
     post,
     web::{self, Json},
 };
 use luthier_api::{LabelledRow, MemoryEstimate, Page, RecipeCheck, RecipeDocument, RowQuery, Span, SubmitOptions};
-use luthier_arch::{DecoderConfig, Footprint};
-use luthier_fetch::ServerModels;
+use luthier_arch::{Footprint, ModelConfig};
+use luthier_fetch::{Need, ServerModels};
 use luthier_platform::{ApiError, ApiResult, Body, Caller, Query, Sql};
-use luthier_prompts::{ChatFormat, Example, FormatOptions, Labeller, Labelling, Targets, is_reasoned};
-use luthier_protocol::RunFolder;
-use luthier_recipe::{DeviceChoice, Place, Precision, Recipe, Task, Validation};
-use luthier_tables::{Entry, Input, Record, Report, assemble, hold_out};
+use luthier_prompts::{ChatFormat, Corpus, Example, FormatOptions, Labeller, Labelling, Targets, is_reasoned};
+use luthier_protocol::{ModelFolders, RunFolder};
+use luthier_recipe::{DeviceChoice, Place, Precision, Recipe, Task, Validation, resolve_max_length};
+use luthier_tables::{Entry, Input, Record, Report, Sample, assemble, hold_out};
 use luthier_weights::{AdapterConfig, Plan};
 use reqwest::Method;
 use serde_json::Value;
@@ -78,12 +76,24 @@ async fn check(state: State, caller: Caller, options: SubmitOptions, document: V
             project: caller.project,
             token,
         };
-        let (model, _held) = models.find(&recipe, &RunFolder::new(inherited.path()), false).map_err(bad_model)?;
+        let (found, _held) =
+            models.find(&recipe, &RunFolder::new(inherited.path()), Need::Config).map_err(bad_model)?;
         state.cache.trim()?;
-        let (mut config, start) = AdapterConfig::model_config(&model.folders).map_err(bad_model)?;
-        recipe.data.resolve_max_length(config.context).map_err(|error| ApiError::invalid("", error))?;
+        let mut model = found.map(|found| found.folders);
+        if let Some(described) = recipe.model.described() {
+            let mut corpus = Corpus::new(described);
+            let texts =
+                heads.iter().flat_map(|head| &head.records).flat_map(|record| &record.sample).flat_map(Sample::texts);
+            texts.for_each(|(text, _)| corpus.push(&text));
+            corpus.write_model(described, model.as_ref(), inherited.path()).map_err(bad_model)?;
+            model = None;
+        }
+        let model = model.unwrap_or_else(|| inherited.path().to_owned().into());
+        let (mut config, start) = AdapterConfig::model_config(&model).map_err(bad_model)?;
+        resolve_max_length(&mut recipe.data.max_length.clone(), config.context)
+            .map_err(|error| ApiError::invalid("", error))?;
         let mut check = RecipeCheck::default();
-        let longest = label(&mut recipe, (model.folders.format(), &mut config), heads, &mut check)
+        let longest = label(&mut recipe, (&model, &mut config), heads, &mut check)
             .map_err(|error| ApiError::invalid("data", error))?;
         let plan = Plan::new(&mut recipe, &config, start.as_ref(), &Default::default()).map_err(ApiError::of_keys)?;
         let memory = estimate(&recipe, &config, &plan, &hardware, longest);
@@ -155,12 +165,12 @@ async fn head(
 /// Adds the first rows and the warnings to `check`, shapes `config` for the data, and gives the tokens of the longest row.
 fn label(
     recipe: &mut Recipe,
-    (model, config): (&Path, &mut DecoderConfig),
+    (model, config): (&ModelFolders, &mut ModelConfig),
     heads: Vec<Head>,
     check: &mut RecipeCheck,
 ) -> anyhow::Result<usize> {
     let thinking = heads.iter().filter(|head| head.is_training).flat_map(|head| &head.records).any(is_reasoned);
-    let format = ChatFormat::read(model, &FormatOptions::of(&recipe.data, &|| Ok(thinking), None))?;
+    let format = ChatFormat::read(model, &FormatOptions::of(recipe, &|| Ok(thinking), None))?;
     let (labelling, mut targets, mut longest, mut keys) =
         (Labelling::of(recipe, config, &format)?, Targets::default(), 0, Vec::new());
     let is_whole = heads.iter().all(|head| head.is_whole);
@@ -194,24 +204,24 @@ fn label(
     if let Some(Validation::Share(share)) = recipe.data.validation.get().filter(|_| is_whole) {
         hold_out(&keys, *share, recipe.training.seed, recipe.task == Task::Text)?;
     }
-    config.vocabulary = labelling.vocabulary;
+    (config.vocabulary, recipe.data.max_length) = (labelling.vocabulary, Some(labelling.max_length));
     config.task_head = match targets.head(recipe, config.task_head.as_ref()) {
         // The first rows of a sorted file may all have one label.
         Err(_) if !is_whole => Some(luthier_arch::TaskHead::unnamed(2)),
         head => head?,
     };
-    Ok(if is_whole { longest } else { labelling.max_length } * if recipe.task == Task::Preference { 2 } else { 1 })
+    Ok(if is_whole { longest } else { labelling.max_length } * recipe.task.sides())
 }
 
 fn estimate(
     recipe: &Recipe,
-    config: &DecoderConfig,
+    config: &ModelConfig,
     plan: &Plan,
     hardware: &Hardware,
     longest_row: usize,
 ) -> MemoryEstimate {
     let (training, on_gpu) = (&recipe.training, hardware.on_gpu);
-    let precision = training.precision.on(on_gpu, hardware.has_bf16);
+    let precision = training.precision.on(on_gpu && config.encoder.is_none(), hardware.has_bf16);
     let footprint = Footprint::of(
         config,
         &plan.workload(recipe, config, if precision == Precision::Fp32 { 4 } else { 2 }, !on_gpu, on_gpu),

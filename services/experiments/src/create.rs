@@ -9,7 +9,7 @@ use luthier_api::{
 };
 use luthier_fetch::Source;
 use luthier_platform::{ApiError, ApiResult, Body, Caller, Idempotency, Query, Sql, chores, ensure_field, ensure_name};
-use luthier_recipe::{Place, Recipe, split_revision};
+use luthier_recipe::{Place, Recipe};
 use luthier_tables::Input;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -37,7 +37,12 @@ impl Draft {
     /// Refuses a recipe that names anything that the server may not read.
     pub fn runnable(state: &State, submitted: Value, options: SubmitOptions) -> ApiResult<Self> {
         let recipe = parse_recipe(&submitted)?;
-        Source::new(&recipe.model, &state.settings.allow_folder).map_err(|error| ApiError::invalid("model", error))?;
+        recipe
+            .model
+            .reference()
+            .map(|name| Source::new(name, &state.settings.allow_folder))
+            .transpose()
+            .map_err(|error| ApiError::invalid("model", error))?;
         for (key, place) in recipe.data.places() {
             let advice =
                 "expected a dataset's id; upload or import the data first, or use `luthier submit`, which does";
@@ -131,7 +136,7 @@ impl Draft {
 
     async fn insert(&self, sql: &impl Sql, caller: &Caller, id: &str, datasets: &[Dataset]) -> ApiResult<Run> {
         let (Self { recipe, options, parent, .. }, project) = (self, &caller.project);
-        let model = split_revision(&recipe.model).0;
+        let model = &recipe.model.to_string();
         let data = datasets.first().map(|dataset| format!(" on {}", dataset.name)).unwrap_or_default();
         let plain_name = format!("{}{data}", model.rsplit('/').next().unwrap_or(model)).chars().take(200).collect();
         let name = recipe.name.clone().unwrap_or(plain_name);

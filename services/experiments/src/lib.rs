@@ -16,6 +16,7 @@ mod lifecycle;
 mod live;
 mod metrics;
 mod queue;
+mod script;
 mod secrets;
 mod sweeps;
 mod updates;
@@ -121,6 +122,7 @@ pub fn public_routes(routes: &mut ServiceConfig) {
         .service(files::download_file)
         .service(files::list_checkpoints)
         .service(files::list_predictions)
+        .service(script::download_script)
         .service(sweeps::create_sweep)
         .service(sweeps::list_sweeps)
         .service(sweeps::get_sweep)

@@ -83,13 +83,14 @@ async fn record(sql: &impl Sql, experiment: i64, events: &[Event]) -> ApiResult<
                 latest = Some((step, loss));
                 updates.push(Update::Step { step, epoch, loss, learning_rate, gradient_norm, tokens, seconds });
             }
-            Event::Evaluated { step, ref scores } => {
+            Event::Evaluated { step, ref scores, .. } => {
                 validation_loss = scores.get("loss").copied();
                 evaluated.push(step as i64);
                 updates.push(Update::Evaluated { step: step as i64, scores: scores.clone() });
             }
             _ => {}
         }
+        updates.extend(event.describe_glimpse().map(|line| log(Level::Info, &line)));
     }
     if !evaluated.is_empty() {
         // A run that resumes between a checkpoint and that step's next one evaluates the step again.

@@ -30,7 +30,7 @@ use luthier_platform::{
     ApiResult, Caller,
     server::{self, Check, STOPPING, Service},
 };
-use luthier_protocol::{Cache, launch};
+use luthier_protocol::{Cache, USUAL_GRID_INTENSITY, launch, parse_grid_intensity};
 use reqwest::Method;
 use tokio::time::{sleep, timeout};
 
@@ -65,6 +65,9 @@ pub struct Settings {
     /// The disk space for cached models, datasets and tokens; those in use stay whatever their size
     #[arg(long, env = "LUTHIER_CACHE_GIB", default_value_t = 50.0, value_name = "N")]
     cache_gib: f64,
+    /// The grams of carbon dioxide in a kilowatt-hour of this worker's electricity
+    #[arg(long, env = "LUTHIER_GRID_INTENSITY", default_value_t = USUAL_GRID_INTENSITY, value_parser = parse_grid_intensity, value_name = "N")]
+    grid_intensity: f64,
     /// Folders in which a recipe may name a model, separated by commas
     #[arg(long, env = "LUTHIER_ALLOW_FOLDER", value_delimiter = ',', value_name = "DIR")]
     allow_folder: Vec<PathBuf>,

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use luthier_api::{Content, ContentQuery, DatasetFile, FileQuery, RunFile, Transfer};
-use luthier_fetch::{ServerModels, Source, Whole};
+use luthier_fetch::{Need, ServerModels, Source, Whole};
 use luthier_protocol::{BadInput, Checkpoints, Held, Supervision, TrainRequest};
 use luthier_recipe::{Data, DeviceChoice, Recipe};
 use luthier_tables::{Input, Inputs};
@@ -19,7 +19,7 @@ const HUB_TRIES: u32 = 4;
 pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     let mut recipe = luthier_recipe::from_value(attempt.assignment.recipe.clone()).bad_input()?;
     // A folder that this worker may not read may be open to another.
-    Source::new(&recipe.model, &attempt.worker.settings.allow_folder)?;
+    recipe.model.reference().map(|name| Source::new(name, &attempt.worker.settings.allow_folder)).transpose()?;
     let model = async { restore(attempt).await.map(|()| model(attempt, &recipe))?.await };
     let ((model, model_entries), (inputs, mut held)) = tokio::try_join!(model, inputs(attempt, &recipe.data))?;
     held.extend(model_entries);
@@ -28,7 +28,7 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
         cache.trim().inspect_err(|error| tracing::warn!(cause = format!("{error:#}"), "cannot trim the cache"))
     });
 
-    recipe.model = model.pinned;
+    let (model, base_name) = Whole::settle(model, &mut recipe);
     // The engine sees no GPU but its own.
     recipe.resources.device =
         if attempt.slot.gpu_uuid.is_some() { DeviceChoice::Cuda(None) } else { DeviceChoice::Cpu };
@@ -36,8 +36,9 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     Ok((
         TrainRequest {
             recipe,
-            model: model.folders,
-            base_name: model.base_name,
+            model,
+            base_name,
+            grid_intensity: attempt.worker.settings.grid_intensity,
             inputs,
             cache: attempt.worker.cache.clone(),
             output: "run".into(),
@@ -47,7 +48,7 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
     ))
 }
 
-async fn model(attempt: &Attempt<'_>, recipe: &Recipe) -> Result<(Whole, Vec<Held>)> {
+async fn model(attempt: &Attempt<'_>, recipe: &Recipe) -> Result<(Option<Whole>, Vec<Held>)> {
     let (Attempt { worker, assignment, .. }, mut tries) = (attempt, 0);
     let models = ServerModels {
         cache: worker.cache.clone(),
@@ -57,7 +58,7 @@ async fn model(attempt: &Attempt<'_>, recipe: &Recipe) -> Result<(Whole, Vec<Hel
     };
     loop {
         let (models, recipe, run) = (models.clone(), recipe.clone(), attempt.run_folder());
-        let mut fetch = spawn_blocking(move || models.find(&recipe, &run, true));
+        let mut fetch = spawn_blocking(move || models.find(&recipe, &run, Need::Weights));
         let fetched = match tokio::time::timeout(Duration::from_secs(2), &mut fetch).await {
             Ok(fetched) => fetched,
             Err(_) => attempt.spool.note("downloading the model").map(|()| fetch)?.await,

@@ -1,14 +1,26 @@
-//! Changes to a training row's tokens, each a function of the row's seed.
+//! Changes to a training row's tokens, each a function of the row's seed or its epoch.
 
 use anyhow::Result;
+use luthier_arch::random::{hash, hash_name, uniform};
 use luthier_prompts::{ChatFormat, Details, Example, Sequence};
 use luthier_tables::{Message, Role, Sample};
-use luthier_tensors::random::{hash, hash_name, uniform};
 
 use super::job::Job;
 
-pub fn augmented(job: &Job, format: &ChatFormat, row: usize, seed: u64) -> Result<Example> {
+pub fn augmented(job: &Job, format: &ChatFormat, row: usize, epoch: usize, seed: u64) -> Result<Example> {
     let (settings, mut example) = (&job.recipe.augmentation, job.train.get(row)?);
+    if epoch > 0
+        && format.continues_text()
+        && let Some(sequel) = job.train.sequel(row, &example)?
+    {
+        // Each later epoch cuts a long text at other places, so that the model does not learn its rows by heart.
+        let (own, shift) = (
+            &example.sequences[0].ids,
+            hash(&[job.recipe.training.seed, hash_name("shift"), epoch as u64]) as usize % job.labelling.max_length,
+        );
+        let ids = own.iter().chain(&sequel.sequences[0].ids[1..]).skip(shift).take(own.len());
+        example.sequences[0] = Sequence::learned_after_first(ids.copied().collect());
+    }
     if settings.changes_turns() {
         // A template may refuse the new turns, as it would a second system prompt; the row then stays as it was.
         example = format

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
+use luthier_arch::random::{hash, hash_name};
 use luthier_recipe::Training;
-use luthier_tensors::random::{hash, hash_name};
 
 /// The rows of each step, as a function of the seed and the step alone.
 pub struct Order {

@@ -1,9 +1,9 @@
 //! Sizes the passes, and refuses a run that would not fit in memory or on disk.
 
 use anyhow::Result;
-use luthier_arch::{DecoderConfig, Footprint};
+use luthier_arch::{Footprint, ModelConfig};
 use luthier_protocol::{RunFolder, atomic::ensure_room};
-use luthier_recipe::{Recipe, Task};
+use luthier_recipe::Recipe;
 use luthier_tensors::device::is_fused;
 use luthier_weights::Plan;
 
@@ -21,7 +21,7 @@ pub struct Budget {
 
 impl Budget {
     /// Needs no data, so that a model that can never fit is refused at once.
-    pub fn new(recipe: &Recipe, config: &DecoderConfig, plan: &Plan, hardware: &Hardware) -> Result<Self> {
+    pub fn new(recipe: &Recipe, config: &ModelConfig, plan: &Plan, hardware: &Hardware) -> Result<Self> {
         let luthier_models::Placement { device, kind } = hardware.placement;
         let work =
             plan.workload(recipe, config, kind.elt_size_in_bytes() as u64, is_fused(device, kind), device.is_cuda());
@@ -44,7 +44,7 @@ impl Budget {
         } else {
             job.train.longest_sequence()
         };
-        let longest = longest * if job.recipe.task == Task::Preference { 2 } else { 1 };
+        let longest = longest * job.recipe.task.sides();
         hardware.ensure_memory(footprint.peak_bytes(tokens, training.pass_rows(), longest), ADVICE)?;
 
         // A new checkpoint is whole before an old one goes, and the best one stays as well.

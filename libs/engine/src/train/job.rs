@@ -7,10 +7,10 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use luthier_arch::TaskHead;
 use luthier_prompts::{ChatFormat, Dataset, Labelling, Preparation, Rows};
-use luthier_protocol::{BadInput, Event, Manifest, RunFolder, Status, TrainRequest};
+use luthier_protocol::{BadInput, Event, Held, Manifest, RunFolder, Status, TrainRequest};
 use luthier_recipe::{Recipe, Task, forbidden_changes, split_revision};
 use luthier_weights::{Adapter, BaseModel, Plan};
 
@@ -38,6 +38,9 @@ pub struct Job {
     pub schedule: Schedule,
     /// For the log, at each start.
     pub remarks: Vec<Event>,
+    pub sample_prompt: Option<Vec<u32>>,
+    /// A new model's folder in the cache.
+    _held: Option<Held>,
 }
 
 pub struct Validation {
@@ -52,48 +55,45 @@ impl Job {
         run: &RunFolder,
         caller: &Caller,
     ) -> Result<(Self, ChatFormat)> {
-        let (base, start) = BaseModel::open_with_adapter(&request.model).bad_input()?;
-        // Tried before the data is read, so that what can never work is refused at once.
-        let (mut recipe, mut config) = (request.recipe.clone(), base.config.clone());
-        config.task_head = recipe.task.has_head().then(|| TaskHead::unnamed(1));
-        let plan =
-            Plan::new(&mut recipe, &config, start.as_ref().map(|start| &start.config), &base.replaced).bad_input()?;
-        Budget::new(&recipe, &config, &plan, hardware)?;
-
         // A run that failed before saving anything has nothing to mix with, and its recipe is often what must change.
         let is_void = run.summary().bad_input()?.is_some_and(|summary| summary.status == Status::Failed)
             && run.checkpoints().steps().is_empty();
         let saved = run.manifest().bad_input()?.filter(|_| !is_void);
         let created =
             saved.as_ref().map_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs() as i64, |manifest| manifest.created);
-        let dataset = match read_data(&request, &base, created, caller) {
-            Err(error) if error.is::<Interrupted>() => bail!("stopped before the first step, while reading the data"),
-            dataset => dataset.bad_input()?,
-        };
+        let TrainRequest { recipe, inputs, cache, .. } = &request;
+        let preparation =
+            Preparation { recipe, inputs, now: Some(created), cache, on_progress: &reading_progress(caller) };
+        let (folders, held) = unless_stopped(preparation.model(request.model.as_ref()))?;
+        let (base, start) = BaseModel::for_recipe(&folders, recipe).bad_input()?;
+
+        // Tried before the data is read, so that what can never work is refused at once.
+        let (mut trial, mut config) = (recipe.clone(), base.config.clone());
+        config.task_head = recipe.task.has_head().then(|| TaskHead::unnamed(1));
+        let plan =
+            Plan::new(&mut trial, &config, start.as_ref().map(|start| &start.config), &base.replaced).bad_input()?;
+        Budget::new(&trial, &config, &plan, hardware)?;
+
+        let dataset = unless_stopped(preparation.run(&folders, &base.config))?;
         let is_supervised = request.supervision.is_some();
-        let (job, format) = Self::settle(request, (base, start), dataset, created, hardware, run).bad_input()?;
+        let (job, format) = Self::settle(&request, (base, start, held), dataset, created, hardware, run).bad_input()?;
         job.ensure_same_run(run, saved, is_supervised).bad_input().map(|()| (job, format))
     }
 
     fn settle(
-        TrainRequest { mut recipe, base_name, .. }: TrainRequest,
-        (mut base, mut start): (BaseModel, Option<Adapter>),
-        Dataset { format, labelling, targets, train, validation, mut warnings, hash, .. }: Dataset,
+        TrainRequest { recipe, base_name, .. }: &TrainRequest,
+        (mut base, mut start, _held): (BaseModel, Option<Adapter>, Option<Held>),
+        mut dataset: Dataset,
         created: i64,
         hardware: &Hardware,
         run: &RunFolder,
     ) -> Result<(Self, ChatFormat)> {
-        recipe.data.max_length = Some(labelling.max_length);
-        let head = targets.head(&mut recipe, base.config.task_head.as_ref())?;
-        if base.config.task_head.as_ref().zip(head.as_ref()).is_some_and(|(old, new)| old.labels != new.labels) {
-            warnings.push(
-                "the model's head has other labels than this run, or another order, so a new head is trained".into(),
-            );
-        }
-        ensure!(recipe.pretrained || start.is_none(), "pretrained: random weights cannot start from an adapter");
+        let mut recipe = recipe.clone();
+        let head = dataset.settle(&mut recipe, &base.config)?;
+        let Dataset { format, labelling, targets, train, validation, mut warnings, hash, .. } = dataset;
         base.reshape(labelling.vocabulary, head)?;
-        if !recipe.pretrained {
-            base.randomise(recipe.training.seed);
+        if recipe.is_fresh() {
+            base.randomise(&recipe);
         }
         let mut plan = Plan::new(&mut recipe, &base.config, start.as_ref().map(|start| &start.config), &base.replaced)?;
         let budget = Budget::new(&recipe, &base.config, &plan, hardware)?;
@@ -102,11 +102,11 @@ impl Job {
             // What is trained is never quantised, unless the starting model had it so.
             base.replaced.extend(plan.trained.iter().map(|tensor| tensor.name.clone()));
         }
-        let base_hash = Path::new(&base_name).is_absolute().then(|| base.hash()).transpose()?;
+        let base_hash = Path::new(base_name).is_absolute().then(|| base.hash()).transpose()?;
         let manifest = Manifest::new(created, hash, base_hash.clone(), start.as_ref().map(Adapter::hash).transpose()?);
         if let Some(adapter) = &mut plan.adapter {
             let is_own = run.path().join(RunFolder::BASE).canonicalize().is_ok_and(|own| own == base.folder);
-            let (name, revision) = split_revision(if is_own { RunFolder::BASE_FROM_MODEL } else { &base_name });
+            let (name, revision) = split_revision(if is_own { RunFolder::BASE_FROM_MODEL } else { base_name });
             (adapter.base_model_name_or_path, adapter.revision, adapter.extras.base_hash) =
                 (name.into(), revision.map(Into::into), base_hash);
         } else if let Some(start) = start.take() {
@@ -132,10 +132,37 @@ impl Job {
         if let Some((judge, validation)) = recipe.evaluation.judge.as_ref().zip(validation.as_ref()) {
             judging::check(judge, &validation.rows)?;
         }
-        let notes = targets.describe().map(|message| Event::Note { message });
+        let prefix =
+            format.translator.as_ref().map(|translator| &translator.prefix).filter(|prefix| !prefix.is_empty());
+        let notes = targets
+            .describe()
+            .into_iter()
+            .chain(prefix.map(|prefix| format!("each source follows the prefix {prefix:?}")));
+        let sample_prompt = recipe
+            .evaluation
+            .sample_prompt
+            .as_ref()
+            .map(|text| format.document_piece(text, false))
+            .transpose()
+            .context("evaluation.sample_prompt")?;
+        let notes = notes.map(|message| Event::Note { message });
         let remarks = warnings.into_iter().map(|message| Event::Warning { message }).chain(notes).collect();
         Ok((
-            Self { recipe, manifest, base, start, plan, labelling, budget, train, validation, schedule, remarks },
+            Self {
+                recipe,
+                manifest,
+                base,
+                start,
+                plan,
+                labelling,
+                budget,
+                train,
+                validation,
+                schedule,
+                remarks,
+                sample_prompt,
+                _held,
+            },
             format,
         ))
     }
@@ -167,16 +194,20 @@ impl Job {
     }
 }
 
-fn read_data(request: &TrainRequest, base: &BaseModel, created: i64, caller: &Caller) -> Result<Dataset> {
+fn reading_progress(caller: &Caller) -> impl Fn(&str, usize) -> Result<()> {
     let noted = Cell::new(Instant::now());
-    let on_progress = &|name: &str, rows: usize| {
+    move |name: &str, rows: usize| {
         if rows > 0 && noted.get().elapsed() >= NOTE_INTERVAL {
             noted.set(Instant::now());
             emit(&Event::Note { message: format!("tokenising {name}: {rows} rows so far") });
         }
         if caller.wants_stop() { bail!(Interrupted) } else { Ok(()) }
-    };
-    let TrainRequest { recipe, inputs, cache, model, .. } = request;
-    Preparation { recipe, inputs, folder: model.format(), config: &base.config, now: Some(created), cache, on_progress }
-        .run()
+    }
+}
+
+fn unless_stopped<T>(read: Result<T>) -> Result<T> {
+    match read {
+        Err(error) if error.is::<Interrupted>() => bail!("stopped before the first step, while reading the data"),
+        read => read.bad_input(),
+    }
 }

@@ -3,7 +3,9 @@
 mod augment;
 mod batches;
 mod budget;
+mod energy;
 mod evaluation;
+mod glimpses;
 mod job;
 mod journal;
 mod judging;
@@ -22,8 +24,9 @@ use std::{fs, time::Instant};
 
 use anyhow::Result;
 use luthier_protocol::{BadInput, Event, RunFolder, Status, Summary, TrainRequest};
+use luthier_recipe::{Recipe, Task};
 
-use self::{job::Job, trainer::Trainer};
+use self::{energy::Meter, job::Job, trainer::Trainer};
 use crate::{
     caller::{Caller, emit},
     hardware::Hardware,
@@ -50,7 +53,9 @@ pub fn train(request: TrainRequest, caller: &Caller) -> Result<Summary> {
 
 fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<Summary> {
     let start = Instant::now();
-    let hardware = Hardware::choose(&request.recipe.resources, request.recipe.training.precision).bad_input()?;
+    let Recipe { task, resources, training, .. } = &request.recipe;
+    let hardware = Hardware::choose(resources, training.precision, *task == Task::Seq2seq).bad_input()?;
+    let meter = Meter::start(hardware.placement.device, request.grid_intensity);
     if let Some(gib) = request.recipe.resources.memory_gib {
         hardware.ensure_memory((gib * f64::from(1 << 30)) as u64, "that is what resources.memory_gib asks for")?;
     }
@@ -72,7 +77,7 @@ fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<S
         return Ok(summary);
     }
 
-    let (mut trainer, checkpoint) = Trainer::start(&job, format, &hardware, run, caller, start)?;
+    let (mut trainer, checkpoint) = Trainer::start(&job, format, &hardware, run, caller, (start, meter))?;
     let outcome = luthier_tensors::catch(|| match trainer.catch_up(checkpoint).and_then(|()| trainer.train()) {
         Err(error) if error.is::<Interrupted>() => trainer.pause(),
         // By then the last checkpoint and the kept model are both saved.

@@ -1,11 +1,11 @@
 //! A batch of rows, packed into passes and run through the model.
 
 use anyhow::Result;
+use luthier_arch::random::{hash, hash_name};
 use luthier_models::Training;
 use luthier_prompts::{Example, Rows, Sequence};
 use luthier_protocol::Scores;
 use luthier_recipe::Metric;
-use luthier_tensors::random::{hash, hash_name};
 use tch::{Kind, Tensor};
 
 use super::{
@@ -28,35 +28,47 @@ impl Trainer<'_> {
         let (job, epoch, rows) = (self.job, step / self.order.steps_per_epoch, self.order.batch(step).to_vec());
         let one = |&row: &usize| {
             let seed = hash(&[job.recipe.training.seed, hash_name("row"), step as u64, row as u64]);
-            Ok((augmented(job, &self.model.format, row, seed)?, seed, self.reference.training_slot(epoch, row)))
+            Ok((augmented(job, &self.model.format, row, epoch, seed)?, seed, self.reference.training_slot(epoch, row)))
         };
         self.batch(rows.iter().map(one))
     }
 
-    pub(super) fn validation_batch(&self, rows: &Rows, range: std::ops::Range<usize>) -> Result<Batch> {
-        self.batch(range.map(|row| Ok((rows.get(row)?, 0, row))))
+    pub(super) fn validation_batch(&self, rows: &Rows, chosen: impl Iterator<Item = usize>) -> Result<Batch> {
+        self.batch(chosen.map(|row| Ok((rows.get(row)?, 0, row))))
     }
 
     /// From each row's example, seed and slot.
     fn batch(&self, rows: impl Iterator<Item = Result<(Example, u64, usize)>>) -> Result<Batch> {
         let (mut parts, mut given, mut slots) = (Vec::new(), Vec::new(), Vec::new());
         for (row, read) in rows.enumerate() {
-            let (example, seed, slot) = read?;
+            let (mut example, seed, slot) = read?;
             given.push(self.reference.fill(slot, self.objective.given(&example)?));
             slots.push(slot);
             let learned_in_row = example.sequences.iter().map(Sequence::learned_count).sum();
+            let mut source = self.model.format.translator.as_ref().map(|_| example.sequences.remove(0).ids);
+            // A target's start, and the token that follows a full context, stand outside the count.
+            let uncounted = usize::from(source.is_some() || self.model.format.continues_text());
             let groups = match self.objective.keeps_rows_whole() {
                 true => vec![example.sequences],
                 false => example.sequences.into_iter().map(|sequence| vec![sequence]).collect(),
             };
-            parts.extend(groups.into_iter().zip(0..).map(|(sequences, index)| Part {
-                row,
-                learned_in_row,
-                seed: hash(&[seed, index]),
-                sequences,
+            parts.extend(groups.into_iter().zip(0..).map(|(sequences, index)| {
+                Part {
+                    row,
+                    learned_in_row,
+                    tokens: sequences
+                        .iter()
+                        .map(|sequence| sequence.ids.len())
+                        .chain(source.as_ref().map(Vec::len))
+                        .sum::<usize>()
+                        - uncounted,
+                    source: source.take(),
+                    seed: hash(&[seed, index]),
+                    sequences,
+                }
             }));
         }
-        Ok(Batch { passes: self.limits.pack(parts, Part::tokens), given, slots })
+        Ok(Batch { passes: self.limits.pack(parts, |part| part.tokens), given, slots })
     }
 
     /// Each row's outputs, without gradients.
@@ -69,7 +81,7 @@ impl Trainer<'_> {
 
     /// Each row's outputs. Adds the gradient of `scale` times the batch's loss to the parameters.
     pub(super) fn descend(&self, batch: &Batch, training: Training, scale: f64) -> Result<Vec<Measured>> {
-        let device = self.model.decoder.placement.device;
+        let device = self.model.network.placement.device;
         let (given, mut outputs) = (table(batch.given.iter()).to_device(device), Vec::new());
         let is_needed = self.objective.couples_rows() && batch.passes.len() > 1;
         let preview = is_needed.then(|| self.measure(batch, Some(training))).transpose()?;

@@ -11,7 +11,7 @@ use luthier_tensors::with_bytes;
 use luthier_weights::FloatType;
 
 use super::{
-    evaluation::{Evaluation, text_scores},
+    evaluation::{Evaluation, signatures, text_scores},
     objective::Measured,
     trainer::Trainer,
 };
@@ -35,7 +35,7 @@ impl Trainer<'_> {
             self.write_model()?;
         }
 
-        let mut scores = None;
+        let mut scored = None;
         if let Some(rows) = job.validation.as_ref().map(|validation| &validation.rows) {
             let known = [self.latest.take(), self.best.take()].into_iter().flatten();
             let mut evaluation =
@@ -47,12 +47,15 @@ impl Trainer<'_> {
                 evaluation.answers = self.answers(rows, rows.count().min(job.recipe.evaluation.predictions))?;
             }
             self.write_predictions(rows, &evaluation)?;
-            scores = Some(evaluation.scores);
+            scored = Some((evaluation.scores, evaluation.answers_per_second));
         } else {
             self.run.write_predictions(std::iter::empty())?;
         }
+        let (validation, speed) = scored.unzip();
         Ok(Summary {
-            validation: scores,
+            signatures: validation.as_ref().map(|_| signatures(&job.recipe.evaluation)).unwrap_or_default(),
+            validation,
+            answers_per_second: speed.flatten(),
             kept_step: (last > 0).then_some(kept_step),
             ..self.summary(Status::Succeeded)
         })
@@ -88,11 +91,11 @@ impl Trainer<'_> {
     }
 
     fn write_predictions(&self, rows: &Rows, evaluation: &Evaluation) -> Result<()> {
-        let (head, metrics) = (self.job.base.config.task_head.as_ref(), self.job.recipe.evaluation.metrics());
+        let (head, settings) = (self.job.base.config.task_head.as_ref(), &self.job.recipe.evaluation);
         let prediction = |(row, measured): (usize, &Measured)| {
             let ((prompt, target), answer) = (self.question(rows, row)?, evaluation.answers.get(row));
             let mut scores = self.scores(std::slice::from_ref(measured));
-            scores.extend(answer.map(|answer| text_scores(metrics, &[(answer, &target)], true)).unwrap_or_default());
+            scores.extend(answer.map(|answer| text_scores(settings, &[(answer, &target)], true)).unwrap_or_default());
             let mut prediction = Prediction {
                 input: self.model.format.decode(&prompt)?,
                 target,
@@ -135,6 +138,10 @@ impl Trainer<'_> {
             validation: None,
             kept_step: None,
             error: None,
+            peak_gpu_mib: self.hardware.peak_gpu_mib(),
+            answers_per_second: None,
+            signatures: Default::default(),
+            emissions: Some(self.meter.read()),
         }
     }
 

@@ -23,9 +23,11 @@ impl Schedule {
         if done < warmup {
             return self.peak * done as f64 / warmup as f64;
         }
-        let (passed, length) = ((done - warmup) as f64, (self.steps - warmup) as f64);
+        let (passed, length) =
+            ((done - warmup) as f64, self.settings.decay_steps.unwrap_or(self.steps).saturating_sub(warmup) as f64);
         let share = match schedule {
             Shape::Constant => 1.0,
+            _ if passed >= length => 0.0,
             Shape::Linear | Shape::Polynomial => (1.0 - passed / length).powf(power.unwrap_or(1.0)),
             Shape::Cosine | Shape::CosineWithRestarts => {
                 (1.0 + (PI * (passed * cycles.unwrap_or(1) as f64 / length).fract()).cos()) / 2.0

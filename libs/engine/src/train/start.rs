@@ -3,13 +3,14 @@
 use std::{rc::Rc, time::Instant};
 
 use anyhow::Result;
-use luthier_models::{Decoder, Lora, Parameter, Placement};
+use luthier_models::{Lora, Network, Parameter, Placement};
 use luthier_prompts::ChatFormat;
 use luthier_protocol::{Checkpoint, Environment, Event, RunFolder};
 use luthier_tensors::device::is_fused;
 
 use super::{
     batches::{Order, PassLimits},
+    energy::Meter,
     job::Job,
     journal::Journal,
     objective,
@@ -24,10 +25,10 @@ impl<'a> Trainer<'a> {
     pub fn start(
         job: &'a Job,
         format: ChatFormat,
-        hardware: &Hardware,
+        hardware: &'a Hardware,
         run: &'a RunFolder,
         caller: &'a Caller,
-        start: Instant,
+        (start, meter): (Instant, Meter),
     ) -> Result<(Self, Option<Checkpoint>)> {
         let (footprint, limits, settings) =
             (&job.budget.footprint, job.budget.plan(job, hardware, run)?, &job.recipe.training);
@@ -44,6 +45,7 @@ impl<'a> Trainer<'a> {
             run.checkpoints().prune(settings.keep_checkpoints, progress.best.map(|best| best.step))?;
         }
         let progress = checkpoint.as_ref().map(|checkpoint| checkpoint.progress.clone()).unwrap_or_default();
+        meter.go_on_from(&progress.emissions);
         events.push(Event::Started {
             step: progress.step,
             steps: job.schedule.steps,
@@ -64,6 +66,8 @@ impl<'a> Trainer<'a> {
             job,
             run,
             caller,
+            hardware,
+            meter,
             model,
             objective: objective::of(&job.recipe, job.base.config.task_head.as_ref()),
             optimizer: Optimizer::new(parameters, &job.recipe, &job.base.layout),
@@ -91,20 +95,22 @@ impl<'a> Trainer<'a> {
 }
 
 fn load(job: &Job, format: ChatFormat, placement: Placement) -> Result<(Model, Vec<Parameter>)> {
-    let (decoder, mut parameters) = Decoder::load(&job.base, placement, &job.plan.trained)?;
+    let (network, mut parameters) = Network::load(&job.base, placement, &job.plan.trained)?;
     let adapter = job.plan.adapter.as_ref().map(|config| match &job.start {
-        Some(start) if job.recipe.only_evaluates() => Lora::load(start, &decoder),
+        Some(start) if job.recipe.only_evaluates() => Lora::load(start, &network),
         start => Lora::trained(
             (config, &job.plan.layers),
             start.as_ref(),
-            &decoder,
+            &network,
             job.recipe.training.seed,
             &mut parameters,
         ),
     });
-    let rows_share_starts =
-        job.recipe.augmentation.neftune == 0.0 && job.recipe.lora.get().is_none_or(|lora| lora.dropout == 0.0);
-    Ok((Model { adapter: adapter.transpose()?.map(Rc::new), decoder, format, rows_share_starts }, parameters))
+    let rows_share_starts = job.recipe.augmentation.neftune == 0.0
+        && job.plan.dropout == Default::default()
+        && job.base.config.encoder.is_none()
+        && job.recipe.lora.get().is_none_or(|lora| lora.dropout == 0.0);
+    Ok((Model { adapter: adapter.transpose()?.map(Rc::new), network, format, rows_share_starts }, parameters))
 }
 
 fn environment(job: &Job, hardware: &Hardware, limits: PassLimits) -> Result<Environment> {

@@ -11,15 +11,16 @@ use luthier_recipe::{Metric, Precision};
 use super::{
     Interrupted,
     batches::{Order, PassLimits},
+    energy::Meter,
     evaluation::Evaluation,
     job::Job,
     journal::Journal,
-    objective::{Measured, Objective, Part},
+    objective::{Measured, Objective},
     optimizer::Optimizer,
     passes::Batch,
     reference::Reference,
 };
-use crate::{caller::Caller, model::Model};
+use crate::{caller::Caller, hardware::Hardware, model::Model};
 
 /// In fp16 the loss is scaled so that small gradients survive: by 2^16 at first, and by twice as much after this
 /// many steps without an overflow.
@@ -33,6 +34,8 @@ pub struct Trainer<'a> {
     pub(super) job: &'a Job,
     pub(super) run: &'a RunFolder,
     pub(super) caller: &'a Caller,
+    pub(super) hardware: &'a Hardware,
+    pub(super) meter: Meter,
     pub(super) model: Model,
     pub(super) objective: Box<dyn Objective>,
     pub(super) optimizer: Optimizer,
@@ -84,7 +87,7 @@ impl<'a> Trainer<'a> {
     fn step(&mut self, is_timed: bool) -> Result<f64> {
         let (start, done) = (Instant::now(), self.progress.step);
         let (batch, step, learning_rate) = (self.training_batch(done)?, done + 1, self.job.schedule.rate(done));
-        let tokens = batch.passes.iter().flatten().map(Part::tokens).sum::<usize>() as u64;
+        let tokens = batch.passes.iter().flatten().map(|part| part.tokens).sum::<usize>() as u64;
         let (rows, gradient_norm, scale) = self.gradients(&batch)?;
         let loss = self.loss(&rows);
         ensure!(
@@ -108,16 +111,20 @@ impl<'a> Trainer<'a> {
             progress.timed_seconds += seconds;
         }
         let epoch = step as f64 / self.order.steps_per_epoch as f64;
-        self.journal.record(&Event::Step {
-            step,
-            epoch,
-            loss,
-            learning_rate,
-            gradient_norm,
-            tokens,
-            seconds,
-            scores,
-        })?;
+        let peak_memory_mib = self.hardware.peak_memory_mib();
+        let event =
+            Event::Step { step, epoch, loss, learning_rate, gradient_norm, tokens, seconds, peak_memory_mib, scores };
+        self.journal.record(&event)?;
+        if let Some(message) = self
+            .job
+            .recipe
+            .training
+            .log_every
+            .filter(|&every| step.is_multiple_of(every))
+            .and_then(|_| event.describe_step())
+        {
+            self.journal.record(&Event::Note { message })?;
+        }
         Ok(seconds)
     }
 
@@ -125,7 +132,11 @@ impl<'a> Trainer<'a> {
     fn gradients(&mut self, batch: &Batch) -> Result<(Vec<Measured>, f64, f64)> {
         let (recipe, step, is_scaled) =
             (&self.job.recipe, self.progress.step, self.environment.precision == Precision::Fp16);
-        let training = Training { recompute: recipe.training.recompute, noise: recipe.augmentation.neftune };
+        let training = Training {
+            recompute: recipe.training.recompute,
+            noise: recipe.augmentation.neftune,
+            dropout: self.job.plan.dropout,
+        };
         let (mut exponent, mut since) = match self.progress.loss_scale {
             _ if !is_scaled => (0, step),
             Some((exponent, since)) if step < since + LOSS_SCALE_STEPS => (exponent, since),
@@ -161,7 +172,11 @@ impl<'a> Trainer<'a> {
     fn evaluate(&mut self, rows: &Rows, count: usize) -> Result<()> {
         let (step, settings) = (self.progress.step, &self.job.recipe.evaluation);
         let evaluation = self.assess(rows, count, step)?;
-        self.journal.record(&Event::Evaluated { step, scores: evaluation.scores.clone() })?;
+        let estimated_train_loss =
+            (settings.train_loss == Some(true)).then(|| self.estimate_train_loss(count)).transpose()?;
+        let samples = self.samples(rows, step)?;
+        self.journal.record(&Event::Evaluated { step, scores: evaluation.scores.clone(), estimated_train_loss })?;
+        samples.iter().try_for_each(|sample| self.journal.record(sample))?;
         let latest = Evaluated { step, score: evaluation.scores.get(&settings.best_by.to_string()).copied() };
         if latest.score.is_none() && step > 0 {
             let message = format!(
@@ -191,6 +206,7 @@ impl<'a> Trainer<'a> {
         let checkpoints = self.run.checkpoints();
         self.last_save = Instant::now();
         (self.progress.seconds, self.progress.events_bytes) = (self.seconds(), self.journal.sync()?);
+        self.progress.emissions = self.meter.read();
         checkpoints.save(&self.progress, &self.environment, |folder| self.optimizer.save(folder))?;
         checkpoints.prune(self.job.recipe.training.keep_checkpoints, self.progress.best.map(|best| best.step))?;
         self.journal.record(&Event::Checkpoint { step: self.progress.step })?;

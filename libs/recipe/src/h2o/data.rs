@@ -11,7 +11,7 @@ impl Importer<'_> {
         self.rows()?;
         self.columns()?;
         self.tokens()?;
-        let is_conversation = !self.problem.has_head() && self.recipe["task"] != "text";
+        let is_conversation = self.recipe["task"] == "chat" || self.problem == Problem::Preference;
         for (key, own, applies) in [
             ("neftune_noise_alpha", "neftune", true),
             ("token_mask_probability", "token_mask", self.problem == Problem::Causal),
@@ -81,7 +81,8 @@ impl Importer<'_> {
         let answers = self.source.names("dataset.answer_column", &[usual_answer])?;
         let roles = match self.problem {
             Problem::Causal if prompts.is_empty() => [None, Some("text")],
-            Problem::Causal | Problem::Sequence => ["prompt", "answer"].map(Some),
+            Problem::Causal => ["prompt", "answer"].map(Some),
+            Problem::Sequence => ["source", "target"].map(Some),
             Problem::Preference => ["prompt", "chosen"].map(Some),
             Problem::Classification => ["text", "label"].map(Some),
             Problem::Regression => ["text", "score"].map(Some),
@@ -119,6 +120,8 @@ impl Importer<'_> {
         // Where a column's key is absent, H2O's default is also the usual name that Luthier looks for.
         let unused = ["system", "parent_id"].map(|role| (role, source.has(&format!("dataset.{role}_column"))));
         if !applies {
+            let is_lost = self.problem == Problem::Sequence && (system.is_some() || parent.is_some());
+            self.note(is_lost, "dataset.system_column and parent_id_column are left out: `task: seq2seq` learns each row's source and target alone");
             return Ok(());
         }
         self.put("data.columns.id", id.filter(|_| parent.is_some()));
@@ -161,12 +164,19 @@ impl Importer<'_> {
         let has_caps = source.has("tokenizer.max_length_prompt") | source.has("tokenizer.max_length_answer");
         let has_quantile = ![0.0, 1.0].contains(&source.number("tokenizer.padding_quantile", 1.0)?);
         self.put("data.max_length", self.source.count("tokenizer.max_length", 512)?);
-        self.put("data.added_tokens", adds_tokens.then(|| markers.words()));
-        self.put("data.markers", markers);
-        self.note(
-            true,
-            "a row past max_length loses its oldest turns and then its answer's tail, where H2O cuts its start",
-        );
+        if self.problem == Problem::Sequence {
+            let is_lost = adds_tokens || !markers.answer.is_empty() || !markers.end_prompt || !markers.end_answer;
+            self.put("data.prefix", Some(markers.prompt).filter(|prefix| !prefix.is_empty()));
+            self.note(is_lost, "of the markers, only dataset.text_prompt_start is applied; each source and target has the model's own end token");
+            self.note(true, "a source or target past max_length loses its tail, where H2O cuts its start");
+        } else {
+            self.put("data.added_tokens", adds_tokens.then(|| markers.words()));
+            self.put("data.markers", markers);
+            self.note(
+                true,
+                "a row past max_length loses its oldest turns and then its answer's tail, where H2O cuts its start",
+            );
+        }
         self.note(
             has_caps,
             "tokenizer.max_length_prompt and max_length_answer are not applied; max_length bounds the whole row",

@@ -119,12 +119,8 @@ impl Importer<'_> {
             !unknown.is_empty(),
             &format!("not used by H2O for this problem type, and left out: {}", unknown.join(", ")),
         );
-        if self.problem == Problem::Sequence {
-            self.note(true, "this version of Luthier cannot train `task: seq2seq`");
-        } else {
-            crate::from_value(self.recipe.clone())
-                .map_err(|error| error.context("the recipe that it gives is not valid"))?;
-        }
+        crate::from_value(self.recipe.clone())
+            .map_err(|error| error.context("the recipe that it gives is not valid"))?;
         Ok(Import { recipe: self.recipe, notes: self.notes })
     }
 }

@@ -5,6 +5,7 @@ mod delimited;
 mod dialects;
 mod grid;
 mod json;
+pub mod nanogpt;
 mod parquet;
 mod plain;
 #[cfg(test)]
@@ -136,7 +137,10 @@ impl Sink {
 fn read(DataFile { content, target, inner_split, reading, .. }: &DataFile, sink: &mut Sink) -> Result<()> {
     let mut file = File::open(&content.path)?;
     sink.room = archive::most_expanded(file.metadata()?.len());
-    if let Some(target) = target {
+    if crate::files::holds_ids(&content.name) {
+        sink.note_unused(reading, &[]);
+        return nanogpt::read(file, target.as_ref().map(|meta| meta.path.as_path()), sink);
+    } else if let Some(target) = target {
         let other = File::open(&target.path).with_context(|| target.name.clone())?;
         sink.room += archive::most_expanded(other.metadata()?.len());
         let text = |file| Text::new(archive::expand(file)?, reading);

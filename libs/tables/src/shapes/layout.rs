@@ -9,7 +9,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{messages::is_absent, names::*, number};
-use crate::{Row, as_text, listed};
+use crate::{GPT2_IDS, Row, as_text, listed};
 
 /// Sparse rows may bring new keys without end; past this many, those of no usual name are not tracked.
 const MOST_NAMES: usize = 1000;
@@ -30,6 +30,7 @@ impl From<Task> for Shape {
         match task {
             Task::Chat => Self::Chat,
             Task::Text => Self::Text,
+            Task::Seq2seq => Self::Translation,
             Task::Preference => Self::Preference,
             Task::Classification => Self::Labels,
             Task::Regression => Self::Scores,
@@ -108,12 +109,12 @@ impl Layout {
             return attempt(shape)?.with_context(|| {
                 let example: Vec<_> = shape.roles().iter().take(2).map(|role| format!("{role}: NAME")).collect();
                 let other = Self::find(head, &Reading::default(), None).map(|other| match other.shape {
-                    Shape::Text => ". It can be learned as plain text, with `task: text`".into(),
-                    Shape::Chat => ". It holds conversations, for `task: chat`".into(),
-                    Shape::Preference => ". It holds preference pairs, for `task: preference`".into(),
- Shape::Labels => ". It holds text with labels, for `task: classification`".into(),
- Shape::Scores => ". It holds text with scores, for `task: regression`".into(),
- other => format!(". It holds {}", other.noun()),
+                    Shape::Text => ". It can be learned as plain text, with `task: text`",
+                    Shape::Chat => ". It holds conversations, for `task: chat`",
+                    Shape::Preference => ". It holds preference pairs, for `task: preference`",
+                    Shape::Labels => ". It holds text with labels, for `task: classification`",
+                    Shape::Scores => ". It holds text with scores, for `task: regression`",
+                    Shape::Translation => ". It holds translations, for `task: seq2seq`",
                 });
                 let (noun, example, other) = (shape.noun(), example.join(", "), other.unwrap_or_default());
                 format!("found no {noun} among the columns {columns}; name them in the recipe, as in `data.columns: {{{example}}}`{other}")
@@ -165,10 +166,18 @@ impl Layout {
                     && names.guess("rejected", REJECTED)?
                     && context(&mut names, values).map(|_| true)?
             }
-            Shape::Translation => translation(&mut names, values, reading, &mut direction)?,
+            Shape::Translation => {
+                translation(&mut names, values, reading, &mut direction)?
+                    || (is_wanted
+                        && names.guess("source", &[PROMPT, LONG_TEXT].concat())?
+                        && names.guess("target", &[ANSWER, SUMMARY].concat())?)
+            }
             Shape::Labels | Shape::Scores => judged_text(shape, &mut names, values, is_wanted)?,
             Shape::Text => {
-                names.guess("text", &["text"])? || names.guess("text", TEXT)? || only_column(&mut names, values)
+                names.guess("text", &["text"])?
+                    || names.guess(GPT2_IDS, &[GPT2_IDS])?
+                    || names.guess("text", TEXT)?
+                    || only_column(&mut names, values)
             }
         };
         let known = names.all.iter().cloned().collect();

@@ -26,6 +26,9 @@ pub const CHOSEN: &[&str] = &["chosen", "chosen_response", "preferred_output", "
 pub const REJECTED: &[&str] = &["rejected", "rejected_response", "non_preferred_output", "non_preferred"];
 pub const SOURCE: &[&str] = &["source", "src", "source_text"];
 pub const TARGET: &[&str] = &["target", "tgt", "target_text", "translation"];
+/// A summary is learned as a translation is, where that is asked for.
+pub const LONG_TEXT: &[&str] = &["article", "document", "text", "dialogue", "input"];
+pub const SUMMARY: &[&str] = &["summary", "highlights", "abstract"];
 pub const TEXT: &[&str] = &[
     "text",
     "sentence",

@@ -12,7 +12,7 @@ use super::{
     Conversation, Layout, Message, Role, Shape,
     messages::{self, is_absent, structured, turns},
 };
-use crate::{BadRow, Cells, Keys, Row, as_text, is_blank};
+use crate::{BadRow, Cells, GPT2_IDS, Keys, Row, as_text, is_blank};
 
 /// Serialised, it is a row that reads back as the same sample.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,6 +48,10 @@ pub enum Sample {
     Text {
         text: String,
     },
+    /// Text that is tokenised already.
+    Ids {
+        gpt2_ids: Vec<u32>,
+    },
 }
 
 impl Sample {
@@ -66,6 +70,7 @@ impl Sample {
                 [text].into_iter().chain(text_pair).map(|text| (text.into(), false)).collect()
             }
             Self::Text { text } => vec![(text.into(), true)],
+            Self::Ids { .. } => Vec::new(),
         }
     }
 
@@ -88,6 +93,7 @@ impl Sample {
                 [text].into_iter().chain(text_pair).for_each(&change)
             }
             Self::Text { text } => change(text),
+            Self::Ids { .. } => {}
         }
     }
 
@@ -97,6 +103,9 @@ impl Sample {
         match self {
             Self::Labels { labels, .. } => texts ^ hash(labels).rotate_left(1),
             Self::Scores { scores, .. } => texts ^ hash(scores.iter().map(f64::to_string)).rotate_left(1),
+            Self::Ids { gpt2_ids } => {
+                xxh3_64_with_seed(&gpt2_ids.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>(), 0)
+            }
             _ => texts,
         }
     }
@@ -107,6 +116,7 @@ impl Sample {
                 hash(prompt.messages.iter().find(|message| message.role == Role::User).map(|message| &message.content))
             }
             Self::Translation { source: text, .. } | Self::Text { text } => hash([text]),
+            Self::Ids { .. } => self.hash(),
             Self::Labels { text, text_pair, .. } | Self::Scores { text, text_pair, .. } => {
                 hash([text].into_iter().chain(text_pair))
             }
@@ -383,6 +393,9 @@ impl Layout {
             Shape::Scores => {
                 Sample::Scores { text: reader.filled("text")?, text_pair: reader.pair()?, scores: reader.scores()? }
             }
+            Shape::Text if self.names.has(GPT2_IDS) => Sample::Ids {
+                gpt2_ids: reader.read(GPT2_IDS, |ids| Vec::deserialize(ids).ok().context("it is not a list of ids"))?,
+            },
             Shape::Text if row.continues => Sample::Text { text: reader.read("text", messages::text)? },
             Shape::Text => Sample::Text { text: reader.filled("text")? },
         })

@@ -10,6 +10,7 @@ use super::{
     matrix::Matrix,
     workers::{Output, Scratch, share, values},
 };
+use crate::ops::Mask;
 
 /// A tile of scores. Both sides are padded to it, so that oneDNN compiles few kernels.
 const QUERIES: usize = 32;
@@ -23,12 +24,32 @@ pub struct Plan {
     pub window: Option<usize>,
     pub scale: f32,
     pub cap: Option<f32>,
+    pub dropout: Option<Mask>,
+}
+
+/// For each head, a value for each distance from a query to a key.
+#[derive(Clone, Copy)]
+pub struct Bias<'a> {
+    values: &'a [f32],
+    span: usize,
+}
+
+impl<'a> Bias<'a> {
+    pub fn of(tensor: &'a Tensor) -> Self {
+        Self { values: values(tensor), span: tensor.size()[1] as usize }
+    }
+
+    /// From the first key on, for the query that lines up with key `place`.
+    #[inline(always)]
+    pub fn row(self, head: usize, place: usize) -> &'a [f32] {
+        &self.values[head * self.span..][self.span / 2 - place..self.span]
+    }
 }
 
 /// From `[tokens, heads, width]` queries, keys and values: the output, and each softmax's log-sum as `[heads, tokens]`.
-pub fn forward(plan: &Plan, inputs: [&Tensor; 3]) -> [Tensor; 2] {
+pub fn forward(plan: &Plan, inputs: [&Tensor; 3], bias: Option<&Tensor>) -> [Tensor; 2] {
     with_element!(inputs[0].kind(), T => {
-        let problem = Problem::<T>::new(plan, inputs);
+        let problem = Problem::<T>::new(plan, inputs, bias);
         let output = Output::<T>::new(problem.query_rows, problem.heads * problem.width);
         let log_sums = Output::<f32>::new(problem.heads, problem.query_rows);
         share(&problem.tasks(), |task| forward_task(task, &output, &log_sums));
@@ -36,27 +57,36 @@ pub fn forward(plan: &Plan, inputs: [&Tensor; 3]) -> [Tensor; 2] {
     })
 }
 
-/// The gradients of the queries, keys and values.
-pub fn backward(plan: &Plan, inputs: [&Tensor; 3], [output, log_sums]: &[Tensor; 2], gradient: &Tensor) -> [Tensor; 3] {
+/// The gradients of the queries, keys, values and any bias.
+pub fn backward(
+    plan: &Plan,
+    inputs: [&Tensor; 3],
+    bias: Option<&Tensor>,
+    [output, log_sums]: &[Tensor; 2],
+    gradient: &Tensor,
+) -> [Option<Tensor>; 4] {
     with_element!(inputs[0].kind(), T => {
-        let problem = Problem::<T>::new(plan, inputs);
+        let problem = Problem::<T>::new(plan, inputs, bias);
         let Problem { heads, key_heads, width, query_rows, key_rows, .. } = problem;
         let d_query = Output::<T>::new(query_rows, heads * width);
         let d_shared = [(); 2].map(|()| Output::<f32>::new(key_rows, heads * width));
         let saved = Saved { output: values(output), gradient: values(gradient), log_sums: values(log_sums) };
-        share(&problem.tasks(), |task| backward_task(task, &saved, &d_query, &d_shared));
+        let d_bias = problem.bias.map(|bias| Output::<f32>::new(plan.sequences.len() * heads, bias.span));
+        share(&problem.tasks(), |task| backward_task(task, &saved, &d_query, &d_shared, d_bias.as_ref()));
         // Query heads that share a key head each have their own part of its gradient.
         let [d_key, d_value] = d_shared.map(|parts| {
             let grouped = parts.finish().view([-1, key_heads as i64, (heads / key_heads) as i64, width as i64]);
-            grouped.sum_dim_intlist(2, false, Kind::Float).to_kind(T::KIND)
+            if heads == key_heads { grouped.squeeze_dim(2) } else { grouped.sum_dim_intlist(2, false, Kind::Float) }.to_kind(T::KIND)
         });
-        [d_query.finish().view_as(inputs[0]), d_key, d_value]
+        let d_bias = d_bias.map(|parts| parts.finish().unflatten(0, [-1, heads as i64]).sum_dim_intlist(0, false, Kind::Float));
+        [Some(d_query.finish().view_as(inputs[0])), Some(d_key), Some(d_value), d_bias]
     })
 }
 
 struct Problem<'a, T> {
     plan: &'a Plan,
     inputs: [&'a [T]; 3],
+    bias: Option<Bias<'a>>,
     heads: usize,
     key_heads: usize,
     width: usize,
@@ -72,18 +102,20 @@ struct Saved<'a, T> {
 
 struct Task<'a, T> {
     problem: &'a Problem<'a, T>,
+    sequence: usize,
     head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
 }
 
 impl<'a, T: Element> Problem<'a, T> {
-    fn new(plan: &'a Plan, inputs: [&'a Tensor; 3]) -> Self {
+    fn new(plan: &'a Plan, inputs: [&'a Tensor; 3], bias: Option<&'a Tensor>) -> Self {
         let size = |input: usize, dimension: usize| inputs[input].size()[dimension] as usize;
         let (query_rows, key_rows) = (size(0, 0), size(1, 0));
         Self {
             plan,
             inputs: inputs.map(values),
+            bias: bias.map(Bias::of),
             heads: size(0, 1),
             key_heads: size(1, 1),
             width: size(0, 2),
@@ -94,10 +126,16 @@ impl<'a, T: Element> Problem<'a, T> {
 
     /// Largest first, so that threads finish together.
     fn tasks(&self) -> Vec<Task<'_, T>> {
-        let of_sequence = |[queries, keys]: &'a [Range<usize>; 2]| {
-            (0..self.heads).map(|head| Task { problem: self, head, queries: queries.clone(), keys: keys.clone() })
+        let of_sequence = |(sequence, [queries, keys]): (usize, &'a [Range<usize>; 2])| {
+            (0..self.heads).map(move |head| Task {
+                problem: self,
+                sequence,
+                head,
+                queries: queries.clone(),
+                keys: keys.clone(),
+            })
         };
-        let mut tasks: Vec<_> = self.plan.sequences.iter().flat_map(of_sequence).collect();
+        let mut tasks: Vec<_> = self.plan.sequences.iter().enumerate().flat_map(of_sequence).collect();
         tasks.sort_by_key(|task| Reverse(task.queries.len() * task.keys.len()));
         tasks
     }
@@ -129,11 +167,34 @@ impl<'a, T: Element> Task<'a, T> {
         [self.problem.width, self.problem.width.next_multiple_of(16), keys, keys.next_power_of_two() + 32]
     }
 
-    /// The keys that a query sees. The last query lines up with the last key.
+    /// The key that a query lines up with. The last query has the last key.
+    #[inline(always)]
+    fn place(&self, query: usize) -> usize {
+        query + self.keys.len() - self.queries.len()
+    }
+
+    #[inline(always)]
+    fn add_bias(&self, query: usize, scores: &mut [f32]) {
+        let Some(bias) = self.problem.bias else { return };
+        let (visible, factor) = (self.visible(query), 1.0 / self.problem.plan.scale);
+        for (score, bias) in scores[visible.clone()].iter_mut().zip(&bias.row(self.head, self.place(query))[visible]) {
+            *score = bias.mul_add(factor, *score);
+        }
+    }
+
+    /// Dropout's factor on the weight that a query gives each key.
+    #[inline(always)]
+    fn factors(&self, query: usize) -> Option<impl Fn(usize) -> f32 + use<T>> {
+        let (mask, head, heads) = (self.problem.plan.dropout.as_ref()?, self.head as u32, self.problem.heads as u32);
+        let (keep, key, scale) = (mask.rule(), mask.keys[self.queries.start + query], mask.scale);
+        Some(move |column: usize| if keep(key, column as u32 * heads + head) { scale } else { 0.0 })
+    }
+
+    /// The keys that a query sees.
     #[inline(always)]
     fn visible(&self, query: usize) -> Range<usize> {
         let Plan { causal, window, .. } = *self.problem.plan;
-        let end = if causal { query + 1 + self.keys.len() - self.queries.len() } else { self.keys.len() };
+        let end = if causal { self.place(query) + 1 } else { self.keys.len() };
         window.map_or(0, |window| end.saturating_sub(window))..end
     }
 
@@ -175,7 +236,7 @@ fn over_keys<T: Element>(weights: Matrix<T>, packed: &[T], span: &Range<usize>, 
 
 /// `tanh(scale * score / cap)`, and the factor that turns it into a score that is still to be scaled.
 #[inline(always)]
-fn capped(score: f32, scale: f32, cap: f32) -> (f32, f32) {
+pub fn capped(score: f32, scale: f32, cap: f32) -> (f32, f32) {
     (2.0 * sigmoid(score * (2.0 * scale / cap)) - 1.0, cap / scale)
 }
 
@@ -205,8 +266,14 @@ vectorised! {
                         *score = tanh * factor;
                     }
                 }
+                task.add_bias(query, scores);
                 fill_outside(scores, &span, &task.visible(query), f32::NEG_INFINITY);
                 let (shift, sum) = exponentiate(&mut scores[span.clone()], task.problem.plan.scale);
+                if let Some(factor) = task.factors(query) {
+                    for (score, key) in scores[span.clone()].iter_mut().zip(span.clone()) {
+                        *score *= factor(key);
+                    }
+                }
                 store_scaled(&mut weights[row * stride..][span.clone()], &scores[span.clone()], 1.0);
                 sums[row] = sum;
                 // SAFETY: only this task has this head of this sequence.
@@ -221,7 +288,7 @@ vectorised! {
         }
     }
 
-    fn backward_task<T: Element>(task: &Task<'_, T>, saved: &Saved<'_, T>, d_query: &Output<T>, d_shared: &[Output<f32>; 2]) {
+    fn backward_task<T: Element>(task: &Task<'_, T>, saved: &Saved<'_, T>, d_query: &Output<T>, d_shared: &[Output<f32>; 2], d_bias: Option<&Output<f32>>) {
         let ([query, key, value], [width, padded, keys, stride]) = (task.inputs(), task.sizes());
         let (output, gradient) = (task.query_like(saved.output), task.query_like(saved.gradient));
         let log_sums = &saved.log_sums[task.head * task.problem.query_rows + task.queries.start..];
@@ -236,6 +303,9 @@ vectorised! {
         key.pack(packed_keys, padded);
         d_keys_t.fill(0.0);
         d_values_t.fill(0.0);
+        // SAFETY: only this task has this head of this sequence.
+        let mut d_bias = d_bias.zip(task.problem.bias).map(|(out, bias)| unsafe { out.part(task.sequence * task.problem.heads + task.head, 0, bias.span) });
+        d_bias.iter_mut().for_each(|sums| sums.fill(0.0));
 
         for [rows, span] in task.strips() {
             let (queries, gradients) = (query.block(rows.clone(), 0..width), gradient.block(rows.clone(), 0..width));
@@ -244,6 +314,13 @@ vectorised! {
             for (row, query) in rows.clone().enumerate() {
                 let (mean, log_sum) = (dot(gradient.row(query), output.row(query)), log_sums[query]);
                 let at = row * stride + span.start..row * stride + span.end;
+                let factors = task.factors(query);
+                if let Some(factor) = &factors {
+                    for (d_weight, key) in d_weights[at.clone()].iter_mut().zip(span.clone()) {
+                        *d_weight *= factor(key);
+                    }
+                }
+                task.add_bias(query, &mut scores[row * stride..]);
                 if let Some(cap) = task.problem.plan.cap {
                     for (score, d_weight) in scores[at.clone()].iter_mut().zip(&mut d_weights[at.clone()]) {
                         let (tanh, factor) = capped(*score, scale, cap);
@@ -252,9 +329,20 @@ vectorised! {
                 }
                 fill_outside(&mut scores[row * stride..], &span, &task.visible(query), f32::NEG_INFINITY);
                 let outputs = weights[at.clone()].iter_mut().zip(&mut d_scores[at.clone()]);
-                for ((weight, d_score), (score, d_weight)) in outputs.zip(scores[at.clone()].iter().zip(&d_weights[at])) {
+                for ((weight, d_score), (score, d_weight)) in outputs.zip(scores[at.clone()].iter().zip(&d_weights[at.clone()])) {
                     let probability = exp(score.mul_add(scale, -log_sum));
                     (*weight, *d_score) = (T::narrow(probability), T::narrow(probability * (d_weight - mean) * scale));
+                }
+                if let Some(factor) = &factors {
+                    for (weight, key) in weights[at].iter_mut().zip(span.clone()) {
+                        *weight = T::narrow(weight.widen() * factor(key));
+                    }
+                }
+                if let Some(sums) = &mut d_bias {
+                    let (first, visible) = (sums.len() / 2 - task.place(query), task.visible(query));
+                    for (sum, d_score) in sums[first..][visible.clone()].iter_mut().zip(&d_scores[row * stride..][visible]) {
+                        *sum += d_score.widen() / scale;
+                    }
                 }
             }
             let [weights, d_scores] = [&*weights, &*d_scores].map(|strip| Matrix::new(strip, rows.len(), keys, stride));

@@ -68,7 +68,7 @@ pub fn sigmoid(x: f32) -> f32 {
 
 /// Combines `term(a[i], b[i])` over all `i`, in lanes, so that the order is fixed and vectorises.
 #[inline(always)]
-fn reduce<A: Copy, B: Copy>(
+pub fn reduce<A: Copy, B: Copy>(
     a: &[A],
     b: &[B],
     start: f32,

@@ -22,10 +22,13 @@ macro_rules! with_element {
     };
 }
 
+pub mod activations;
 pub mod attention;
+pub mod decoding;
 mod math;
 pub mod matmul;
 mod matrix;
+pub mod norms;
 pub mod rows;
 mod workers;
 

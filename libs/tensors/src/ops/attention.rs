@@ -4,8 +4,12 @@ use std::{cell::OnceCell, ops::Range};
 
 use tch::{Device, Kind, Tensor};
 
-use super::is_fused;
-use crate::{autograd::differentiable, cpu::attention as kernel, device, shim};
+use super::{Dropout, is_fused};
+use crate::{
+    autograd::differentiable,
+    cpu::{attention as kernel, decoding},
+    device, shim,
+};
 
 /// Where the sequences lie among a pass's tokens.
 pub struct Segments {
@@ -60,8 +64,11 @@ pub struct Attention<'a> {
     pub scale: f64,
     /// Scaled scores pass through `cap * tanh(score / cap)`.
     pub cap: Option<f64>,
-    /// `[heads, longest query, longest key]`, added to each sequence's scores.
+    /// fp32 `[heads, 2 * n - 1]` for sequences of up to `n` keys: what is added to a score, by how far its key lies after
+    /// its query. The middle is for no distance.
     pub bias: Option<&'a Tensor>,
+    /// On the weights, with a key for each query.
+    pub dropout: Option<Dropout<'a>>,
 }
 
 impl Attention<'_> {
@@ -73,16 +80,37 @@ impl Attention<'_> {
             device.is_cuda()
                 && query.kind() != Kind::Float
                 && self.cap.is_none()
+                && self.bias.is_none()
+                && self.dropout.is_none()
                 && width % 8 == 0
                 && width <= 128
                 && device::has_bf16(device)
         };
         let inputs = [query, key, value].map(Tensor::contiguous);
-        match self.bias {
-            None if is_fused(query) && width % 2 == 0 => self.fused(inputs),
-            None if has_flash() => self.flash(&inputs),
-            _ => self.plain(&inputs),
+        if is_fused(query) && width % 2 == 0 {
+            self.fused(inputs)
+        } else if has_flash() {
+            self.flash(&inputs)
+        } else {
+            self.plain(&inputs)
         }
+    }
+
+    /// Without gradients, and with each sequence's own `[keys, 2, heads, width]` of keys and values in place of `self.keys`.
+    pub fn apply_to_caches(self, query: &Tensor, caches: &[Tensor]) -> Tensor {
+        if is_fused(query) && self.queries.longest() == 1 {
+            let scoring =
+                decoding::Scoring { scale: self.scale as f32, cap: self.cap.map(|cap| cap as f32), bias: self.bias };
+            return decoding::attend(&query.contiguous(), caches, scoring);
+        }
+        let keys = &Segments::new(caches.iter().map(|cache| cache.size()[0] as usize));
+        let packed = if let [only] = caches { only.shallow_clone() } else { Tensor::cat(caches, 0) };
+        Attention { keys, ..self }.apply(query, &packed.select(1, 0), &packed.select(1, 1))
+    }
+
+    /// Each one's rows among the queries and among the keys.
+    pub(super) fn sequences(self) -> Vec<[Range<usize>; 2]> {
+        self.queries.ranges().zip(self.keys.ranges()).map(Into::into).collect()
     }
 
     /// The kernels trust these.
@@ -92,58 +120,9 @@ impl Attention<'_> {
         assert_eq!([self.queries.tokens(), self.keys.tokens()], [queries[0], keys[0]]);
         assert!(self.queries.offsets.len() == self.keys.offsets.len() && (self.causal || self.window.is_none()));
         assert!(self.cap.is_none() || self.bias.is_none());
-        let least_keys = |queries: Range<usize>| if self.causal { queries.len() } else { 1 };
+        assert!(self.bias.is_none_or(|bias| bias.size()[1] >= 2 * self.keys.longest() - 1));
+        let least_keys = |queries: Range<usize>| if self.causal || self.bias.is_some() { queries.len() } else { 1 };
         assert!(self.queries.ranges().zip(self.keys.ranges()).all(|(queries, keys)| keys.len() >= least_keys(queries)));
-    }
-
-    fn plain(self, [query, key, value]: &[Tensor; 3]) -> Tensor {
-        let group = query.size()[1] / key.size()[1];
-        let [keys, values] =
-            [key, value].map(|shared| self.keys.split(&shared.repeat_interleave_self_int(group, 1, None)));
-        let one_sequence = |((query, key), value): ((&Tensor, &Tensor), &Tensor)| {
-            let (queries, keys) = (query.size()[0], key.size()[0]);
-            let is_triangle =
-                self.causal && queries == keys && self.window.is_none() && self.bias.is_none() && self.cap.is_none();
-            let mask = (!is_triangle).then(|| {
-                let mut visible = Tensor::ones([queries, keys], (Kind::Bool, query.device()));
-                if self.causal {
-                    visible = visible
-                        .tril(keys - queries)
-                        .triu(keys - queries + 1 - self.window.map_or(keys, |window| window as i64));
-                }
-                let biased = |bias: &Tensor| {
-                    bias.narrow(1, 0, queries)
-                        .narrow(2, 0, keys)
-                        .to_kind(query.kind())
-                        .masked_fill(&visible.logical_not(), f64::NEG_INFINITY)
-                };
-                self.bias.map_or_else(|| visible.shallow_clone(), biased)
-            });
-            let [query, key, value] = [query, key, value].map(|tensor| tensor.transpose(0, 1).unsqueeze(0));
-            let mixed = match (self.cap, mask) {
-                (Some(cap), Some(visible)) => {
-                    let scores =
-                        (query.matmul(&key.transpose(-1, -2)).to_kind(Kind::Float) * (self.scale / cap)).tanh() * cap;
-                    scores
-                        .masked_fill(&visible.logical_not(), f64::NEG_INFINITY)
-                        .softmax(-1, None)
-                        .to_kind(value.kind())
-                        .matmul(&value)
-                }
-                (_, mask) => Tensor::scaled_dot_product_attention(
-                    &query,
-                    &key,
-                    &value,
-                    mask,
-                    0.0,
-                    is_triangle,
-                    self.scale,
-                    false,
-                ),
-            };
-            mixed.squeeze_dim(0).transpose(0, 1)
-        };
-        Tensor::cat(&self.queries.split(query).iter().zip(&keys).zip(&values).map(one_sequence).collect::<Vec<_>>(), 0)
     }
 
     fn flash(self, inputs: &[Tensor; 3]) -> Tensor {
@@ -173,18 +152,19 @@ impl Attention<'_> {
     }
 
     fn fused(self, inputs: [Tensor; 3]) -> Tensor {
-        let sequences = self.queries.ranges().zip(self.keys.ranges()).map(Into::into).collect();
         let plan = kernel::Plan {
-            sequences,
+            sequences: self.sequences(),
             causal: self.causal,
             window: self.window,
             scale: self.scale as f32,
             cap: self.cap.map(|cap| cap as f32),
+            dropout: self.dropout.map(Dropout::mask),
         };
-        let [output, log_sums] = kernel::forward(&plan, inputs.each_ref());
+        let [output, log_sums] = kernel::forward(&plan, inputs.each_ref(), self.bias);
         let (results, saved) = ([output.detach(), log_sums], inputs.each_ref().map(Tensor::shallow_clone));
-        differentiable(output, &inputs.each_ref().map(Some), move |gradient| {
-            kernel::backward(&plan, saved.each_ref(), &results, gradient).map(Some).into()
+        let ([query, key, value], bias) = (inputs.each_ref().map(Some), self.bias.map(Tensor::shallow_clone));
+        differentiable(output, &[query, key, value, self.bias], move |gradient| {
+            kernel::backward(&plan, saved.each_ref(), bias.as_ref(), &results, gradient).into()
         })
     }
 }
@@ -194,7 +174,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::ops::reference::{cases, check, noise};
+    use crate::ops::{
+        DropoutKeys,
+        reference::{cases, check, noise},
+    };
 
     proptest! {
         #![proptest_config(cases(60))]
@@ -204,25 +187,36 @@ mod tests {
             lengths in prop::collection::vec((prop_oneof![1..3usize, 1..200usize], prop_oneof![Just(0), 0..150usize]), 1..4),
             (key_heads, group, width) in (1..3i64, 1..4i64, prop::sample::select(&[2, 12, 64, 128i64][..])),
             (causal, window) in prop_oneof![Just((false, None)), (Just(true), prop::option::of(1..100usize))],
-            cap in prop::option::of(0.5..4.0),
+            (cap, has_bias, has_dropout) in (prop::option::of(0.5..4.0), any::<bool>(), any::<bool>()),
         ) {
             let queries = Segments::new(lengths.iter().map(|(new, _)| *new));
             let keys = Segments::new(lengths.iter().map(|(new, cached)| new + cached));
-            let attention = Attention { queries: &queries, keys: &keys, causal, window, scale: 0.4, cap, bias: None };
+            let dropout_keys = DropoutKeys::new((0..queries.tokens() as u32).map(|token| token.wrapping_mul(0x9e37_79b9)).collect(), Device::Cpu);
+            let dropout = has_dropout.then_some(Dropout { rate: 0.3, keys: &dropout_keys, site: 5 });
+            let attention = Attention { queries: &queries, keys: &keys, causal, window, scale: 0.4, cap, bias: None, dropout };
             for segments in [&queries, &keys] {
                 let offsets = Vec::<i32>::try_from(segments.offsets_on(Device::Cpu)).unwrap();
                 assert_eq!(offsets.iter().map(|&end| end as usize).collect::<Vec<_>>(), segments.offsets);
             }
             let shared = [keys.tokens(), key_heads, width];
-            check([&[queries.tokens(), key_heads * group, width], &shared, &shared], |inputs, kind, fused| {
-                if fused { attention.fused(inputs.each_ref().map(|input| input.to_kind(kind))) } else { attention.plain(inputs) }
+            let bias = [key_heads * group, 2 * keys.longest() + 1];
+            check([&[queries.tokens(), key_heads * group, width], &shared, &shared, &bias], |[query, key, value, bias], kind, fused| {
+                let attention = Attention { bias: (has_bias && cap.is_none()).then_some(bias), ..attention };
+                let inputs = [query, key, value].map(|input| input.to_kind(kind));
+                if fused { attention.fused(inputs) } else { attention.plain(&inputs) }
             });
+
+            let (one_each, bias) = (Segments::new(lengths.iter().map(|_| 1)), noise(&bias, 1));
+            let attention = Attention { queries: &one_each, window: None, dropout: None, bias: cap.is_none().then_some(&bias), ..attention };
+            let (query, caches) = (noise(&[lengths.len() as i64, key_heads * group, width], 2), noise(&[keys.tokens(), 2, key_heads, width], 3));
+            let expected = attention.plain(&[query.shallow_clone(), caches.select(1, 0), caches.select(1, 1)]);
+            assert!(attention.apply_to_caches(&query, &keys.split(&caches)).allclose(&expected, 1e-4, 1e-5, false));
         }
     }
 
     #[test]
     fn a_bias_is_added_to_the_scores() {
-        let (segments, x, bias) = (Segments::new([5]), noise(&[5, 2, 4], 1), noise(&[2, 5, 5], 2));
+        let (segments, x, bias) = (Segments::new([5]), noise(&[5, 2, 4], 1), noise(&[2, 9], 2));
         let attention = Attention {
             queries: &segments,
             keys: &segments,
@@ -231,9 +225,12 @@ mod tests {
             scale: 1.0,
             cap: None,
             bias: Some(&bias),
+            dropout: None,
         };
         let heads = x.transpose(0, 1);
-        let expected = (heads.matmul(&heads.transpose(1, 2)) + &bias).softmax(-1, Kind::Float).matmul(&heads);
+        let expected = (heads.matmul(&heads.transpose(1, 2)) + bias.unfold(1, 5, 1).flip(1))
+            .softmax(-1, Kind::Float)
+            .matmul(&heads);
         assert!(attention.apply(&x, &x, &x).allclose(&expected.transpose(0, 1), 1e-5, 1e-6, false));
     }
 }

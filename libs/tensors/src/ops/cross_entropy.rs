@@ -11,15 +11,22 @@ use crate::{
 pub struct Head {
     /// `[vocabulary, width]`
     pub weight: Tensor,
+    /// fp32, and never trained.
+    pub bias: Option<Tensor>,
     /// Logits pass through `cap * tanh(logit / cap)`.
     pub cap: Option<f64>,
 }
 
 impl Head {
+    fn with_weight(&self, weight: Tensor) -> Self {
+        Self { weight, bias: self.bias.as_ref().map(Tensor::shallow_clone), cap: self.cap }
+    }
+
     /// fp32 `[tokens, vocabulary]`, outside autograd.
     pub fn logits(&self, hidden: &Tensor) -> Tensor {
         let _guard = tch::no_grad_guard();
-        let logits = product(hidden, &self.weight.to_kind(hidden.kind()).tr(), None);
+        let mut logits = product(hidden, &self.weight.to_kind(hidden.kind()).tr(), None);
+        self.bias.iter().for_each(|bias| logits += bias);
         self.cap.into_iter().fold(logits, |mut logits, cap| logits.g_div_scalar_(cap).tanh_().g_mul_scalar_(cap))
     }
 }
@@ -29,7 +36,7 @@ impl Head {
 pub fn token_losses(hidden: &Tensor, head: &Head, targets: &[i64], shares: Option<&[f32]>) -> Tensor {
     let runs =
         (targets.len() * head.weight.size()[0] as usize).div_ceil(luthier_arch::most_logits(hidden.device().is_cuda()));
-    let head = Head { weight: head.weight.shallow_clone(), cap: head.cap };
+    let head = head.with_weight(head.weight.shallow_clone());
     Runs {
         hidden: hidden.contiguous(),
         head,
@@ -71,7 +78,7 @@ impl Runs {
     /// The losses, each one's gradient for its own token, and with `shares` the head's gradient for their weighted sum.
     fn run(&self, for_hidden: bool, shares: Option<&Tensor>) -> (Tensor, [Option<Tensor>; 2]) {
         let (_guard, kind) = (tch::no_grad_guard(), self.hidden.kind());
-        let head = Head { weight: self.head.weight.to_kind(kind), cap: self.head.cap };
+        let head = self.head.with_weight(self.head.weight.to_kind(kind));
         let weighted =
             shares.map(|shares| (&self.hidden * shares.unsqueeze(1)).to_kind(kind).split(self.length as i64, 0));
         let softmax_loss = if self.fused { rows::cross_entropy } else { plain_softmax_loss };
@@ -120,7 +127,7 @@ mod tests {
             let shares: Vec<_> = (0..tokens).map(|token| [1.0, 0.25, 0.5][token as usize % 3]).collect();
             check([&[tokens, width], &[vocabulary, width]], |[hidden, weight], kind, fused| {
                 let each = if fused {
-                    let head = Head { weight: weight.shallow_clone(), cap };
+                    let head = Head { weight: weight.shallow_clone(), bias: None, cap };
                     Runs { hidden: hidden.to_kind(kind), head, targets: targets.clone(), length, fused: fused_softmax }
                         .losses(knows_shares.then_some(&shares))
                 } else {

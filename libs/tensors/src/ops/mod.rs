@@ -5,6 +5,7 @@ mod attention;
 mod cross_entropy;
 mod dropout;
 mod linear;
+mod padded_attention;
 mod pointwise;
 #[cfg(test)]
 mod reference;
@@ -12,9 +13,10 @@ mod weight;
 
 pub use attention::{Attention, Segments};
 pub use cross_entropy::{Head, token_losses};
-pub use dropout::{DropoutKeys, dropout, noise};
+pub(crate) use dropout::Mask;
+pub use dropout::{Dropout, DropoutKeys, noise};
 pub use linear::{Linear, LowRank};
-pub use pointwise::{Rotation, rms_norm, swiglu};
+pub use pointwise::{Norm, Rotation, activate};
 pub use weight::{Quantised, Weight};
 
 fn is_fused(activations: &tch::Tensor) -> bool {

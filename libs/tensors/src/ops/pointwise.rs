@@ -1,33 +1,52 @@
-//! Norms, rotary positions and the gated activation.
+//! Norms, rotary positions and activations.
 
+use luthier_arch::Activation;
 use tch::{Kind, Tensor};
 
 use super::is_fused;
 use crate::{
     autograd::{differentiable, needs_gradient},
-    cpu::rows,
+    cpu::{activations, norms, rows},
     device,
 };
 
-/// Over the last dimension, computed in fp32 and returned as `kind`.
-pub fn rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64, kind: Kind) -> Tensor {
-    let form = if device::is_fused(input.device(), kind) { fused_rms_norm } else { plain_rms_norm };
-    form(&input.contiguous(), &weight.to_kind(Kind::Float), epsilon, kind)
+/// Over the last dimension, computed in fp32: a layer norm where it has a bias, else an RMS norm.
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    /// These two are fp32.
+    pub gain: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    pub epsilon: f64,
+    /// Of the result.
+    pub kind: Kind,
 }
 
-fn plain_rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64, kind: Kind) -> Tensor {
-    input.to_kind(Kind::Float).rms_norm(weight.size(), Some(weight), epsilon).to_kind(kind)
-}
+impl Norm<'_> {
+    pub fn apply(self, input: &Tensor) -> Tensor {
+        if device::is_fused(input.device(), self.kind) { self.fused(&input.contiguous()) } else { self.plain(input) }
+    }
 
-fn fused_rms_norm(input: &Tensor, weight: &Tensor, epsilon: f64, kind: Kind) -> Tensor {
-    let (x, gain, epsilon) = (input.shallow_clone(), weight.shallow_clone(), epsilon as f32);
-    let (for_input, for_weight) = (needs_gradient(input), needs_gradient(weight));
-    differentiable(rows::rms_norm(input, weight, epsilon, kind), &[Some(input), Some(weight)], move |gradient| {
-        vec![
-            for_input.then(|| rows::rms_norm_backward(&x, &gain, epsilon, gradient)),
-            for_weight.then(|| rows::rms_norm_weight_gradient(&x, epsilon, gradient)),
-        ]
-    })
+    fn plain(self, input: &Tensor) -> Tensor {
+        let (Self { gain, bias, epsilon, kind }, input) = (self, input.to_kind(Kind::Float));
+        match bias {
+            Some(_) => input.layer_norm(gain.size(), Some(gain), bias, epsilon, false).to_kind(kind),
+            None => input.rms_norm(gain.size(), Some(gain), epsilon).to_kind(kind),
+        }
+    }
+
+    fn fused(self, input: &Tensor) -> Tensor {
+        let (inputs, epsilon, is_centred) =
+            ([Some(input), Some(self.gain), self.bias], self.epsilon as f32, self.bias.is_some());
+        let ([x, gain], wanted) =
+            ([input, self.gain].map(Tensor::shallow_clone), inputs.map(|input| input.is_some_and(needs_gradient)));
+        differentiable(norms::forward(input, self.gain, self.bias, epsilon, self.kind), &inputs, move |gradient| {
+            let [d_input, terms] = norms::backward(&x, &gain, is_centred, epsilon, gradient);
+            let sum = |part: usize| {
+                wanted[part].then(|| terms.select(1, part as i64 - 1).sum_dim_intlist(0, false, Kind::Float))
+            };
+            vec![wanted[0].then_some(d_input), sum(1), sum(2)]
+        })
+    }
 }
 
 /// The rotary angles of a pass's tokens. Channel `i` of a head turns with channel `i + pairs`.
@@ -67,15 +86,28 @@ impl Rotation {
     }
 }
 
-/// `silu(gate) * up`
-pub fn swiglu(gate: &Tensor, up: &Tensor) -> Tensor {
-    if is_fused(gate) { fused_swiglu(&gate.contiguous(), &up.contiguous()) } else { gate.silu() * up }
+/// `activation(input)`, times any `up`.
+pub fn activate(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> Tensor {
+    (if is_fused(input) { fused_activation } else { plain_activation })(activation, input, up)
 }
 
-fn fused_swiglu(gate: &Tensor, up: &Tensor) -> Tensor {
-    let saved = [gate, up].map(Tensor::shallow_clone);
-    differentiable(rows::swiglu(gate, up), &[Some(gate), Some(up)], move |gradient| {
-        rows::swiglu_backward(&saved[0], &saved[1], gradient).map(Some).into()
+fn plain_activation(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> Tensor {
+    let activated = match activation {
+        Activation::Silu => input.silu(),
+        Activation::Gelu => input.gelu("none"),
+        Activation::GeluTanh => input.gelu("tanh"),
+        Activation::Relu => input.relu(),
+    };
+    up.into_iter().fold(activated, |gate, up| gate * up)
+}
+
+fn fused_activation(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> Tensor {
+    let (input, up) = (input.contiguous(), up.map(Tensor::contiguous));
+    let (inputs, saved) =
+        ([Some(&input), up.as_ref()], (input.shallow_clone(), up.as_ref().map(Tensor::shallow_clone)));
+    differentiable(activations::forward(activation, &input, up.as_ref()), &inputs, move |gradient| {
+        let mut gradients = activations::backward(activation, &saved.0, saved.1.as_ref(), gradient).into_iter();
+        vec![gradients.next(), gradients.next()]
     })
 }
 
@@ -90,10 +122,10 @@ mod tests {
         #![proptest_config(cases(25))]
 
         #[test]
-        fn rms_norm_matches_plain(rows in size(), width in size(), narrow_input: bool) {
-            check([&[rows, width], &[width]], |[x, weight], kind, fused| {
-                let form = if fused { fused_rms_norm } else { plain_rms_norm };
-                form(&x.to_kind(if narrow_input { kind } else { Kind::Float }), weight, 1e-2, kind)
+        fn norms_match_plain(rows in size(), width in size(), narrow_input: bool, has_bias: bool) {
+            check([&[rows, width], &[width], &[width]], |[x, gain, bias], kind, fused| {
+                let (norm, x) = (Norm { gain, bias: has_bias.then_some(bias), epsilon: 1e-2, kind }, x.to_kind(if narrow_input { kind } else { Kind::Float }));
+                if fused { norm.fused(&x) } else { norm.plain(&x) }
             });
         }
 
@@ -104,11 +136,13 @@ mod tests {
         }
 
         #[test]
-        fn swiglu_matches_plain(rows in size(), width in size(), spread in prop::sample::select(&[1, 8, 128][..])) {
-            check([&[rows, width], &[rows, width]], |[gate, up], kind, fused| {
-                let gate = gate * spread;
-                if fused { fused_swiglu(&gate.to_kind(kind), &up.to_kind(kind)) } else { gate.silu() * up }
-            });
+        fn activations_match_plain(rows in 1..40i64, width in size(), spread in prop::sample::select(&[1, 8, 128][..]), is_gated: bool) {
+            for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu] {
+                check([&[rows, width], &[rows, width]], |[gate, up], kind, fused| {
+                    let form = if fused { fused_activation } else { plain_activation };
+                    form(activation, &(gate * spread).to_kind(kind), is_gated.then_some(&up.to_kind(kind)))
+                });
+            }
         }
     }
 }

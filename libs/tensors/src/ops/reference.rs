@@ -1,9 +1,10 @@
 //! Compares a fused op with its plain form in fp32: the result and every gradient.
 
+use luthier_arch::random::uniform;
 use proptest::{prelude::*, test_runner::RngSeed};
 use tch::{Kind, Tensor};
 
-use crate::{cpu::has_kernels, random::uniform};
+use crate::cpu::has_kernels;
 
 pub fn cases(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() }

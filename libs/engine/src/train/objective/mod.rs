@@ -51,13 +51,10 @@ pub struct Part {
     pub row: usize,
     pub learned_in_row: usize,
     pub seed: u64,
+    pub tokens: usize,
+    /// What an encoder reads.
+    pub source: Option<Vec<u32>>,
     pub sequences: Vec<Sequence>,
-}
-
-impl Part {
-    pub fn tokens(&self) -> usize {
-        self.sequences.iter().map(|sequence| sequence.ids.len()).sum()
-    }
 }
 
 #[derive(Clone, Default)]

@@ -56,7 +56,7 @@ pub fn sequence_losses(
     // Each token is predicted from the one before it.
     let hidden =
         hidden_states(model, pass, training, |sequence| learned(sequence).iter().map(|place| place - 1).collect());
-    let losses = token_losses(&hidden, &model.decoder.head, &targets, share.map(|_| &shares[..])).to_kind(Kind::Double);
+    let losses = token_losses(&hidden, &model.network.head, &targets, share.map(|_| &shares[..])).to_kind(Kind::Double);
     let sums = Tensor::zeros([count], (Kind::Double, losses.device()));
     sums.index_add(0, &Tensor::from_slice(&owners).to_device(losses.device()), &losses).view([pass.len() as i64, -1])
 }

@@ -1,8 +1,8 @@
 //! A pass through the model, in which a start that sequences have in common is computed once.
 
+use luthier_arch::random::hash;
 use luthier_models::{Input, Span, Training};
 use luthier_prompts::Sequence;
-use luthier_tensors::random::hash;
 use tch::Tensor;
 
 use super::Part;
@@ -32,8 +32,18 @@ pub fn hidden_states(
         spans.push(Span { ids: &ids[borrowed..], borrowed, seed: hash(&[part.seed, index]) });
         (before, start) = (ids, start + ids.len() - borrowed);
     }
-    model.decoder.forward(
-        &Input { sequences: &spans, outputs: &outputs.concat(), adapter: model.adapter.as_ref(), training },
+    let sources: Vec<_> = pass
+        .iter()
+        .filter_map(|part| Some(Span { ids: part.source.as_ref()?, borrowed: 0, seed: hash(&[part.seed, u64::MAX]) }))
+        .collect();
+    model.network.forward(
+        &Input {
+            sequences: &spans,
+            sources: &sources,
+            outputs: &outputs.concat(),
+            adapter: model.adapter.as_ref(),
+            training,
+        },
         &mut [],
     )
 }
