@@ -19,6 +19,7 @@ from transformers.utils import logging
 
 import driver
 from random_models import ARCHITECTURES, TINY, conversations, make_model, make_tokenizer, sentence
+from random_translators import make_translator, translations
 
 # Llama 3.2 1B's shape: 1.24 billion parameters.
 LARGE = {
@@ -30,6 +31,7 @@ LARGE = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+TRANSLATORS = ["t5", "flan", "bart", "marian", "m2m_100"]
 # The largest error allowed against the CPU in fp32, as a share of the largest value.
 TOLERANCES = {"fp32": 2e-3, "bf16": 6e-2, "fp16": 2e-2}
 
@@ -50,9 +52,14 @@ def write_recipe(folder: Path, model: Path, rows: list[driver.Json], **sections:
 
 def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, torch.Tensor]]:
     """What one device computes, as named tensors."""
-    with driver.session(model, None, target.precision, target.device, target.env) as engine:
-        yield "logits", engine.logits([list(range(5, 150)), [7], list(range(40, 70))])
-        yield "cached logits", engine.logits([list(range(5, 105)), list(range(30)), [7], [8], [9]], cached=True)
+    is_translator, languages = model.name in TRANSLATORS, {"source_language": "en", "target_language": "de"}
+    sequences = [[5 + place % 40 for place in range(length)] for length in (145, 1, 30)]
+    sources = [sequences[2], sequences[0], [9]] if is_translator else []
+    with driver.session(
+        model, None, target.precision, target.device, target.env, languages if sources else None
+    ) as engine:
+        yield "logits", engine.logits(sequences, sources=sources)
+        yield "cached logits", engine.logits([sequences[0][:100], sequences[2], [7], [8], [9]], True, sources[:1])
 
     recipe = write_recipe(folder, model, conversations(40), training={"steps": 6, "learning_rate": 2e-3})
     common = {"resources.device": target.device, "training.precision": target.precision, "data.validation": 0.2}
@@ -60,6 +67,13 @@ def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, t
         "LoRA": {"lora.dropout": 0.1, "training.micro_batch_size": 3},
         "full": {"lora": "none", "training.recompute": True},
     }
+    if is_translator:
+        common |= {"task": "seq2seq", "data.train": driver.write_lines(folder / "pairs.jsonl", translations(40))}
+        common |= {f"data.{key}": code for key, code in languages.items()} | {"evaluation.beams": 2}
+    if model.name == "gpt2":
+        (text := folder / "text.txt").write_text(sentence(random.Random(0), 900, 900))
+        shape = {"layers": 2, "heads": 2, "width": 64, "context": 32, "dropout": 0.1}
+        variants["new"] = {"task": "text", "model": shape, "data.train": text}
     if model.name == "llama":
         rows = [chat["messages"] for chat in conversations(40)]
         rows = [
@@ -81,6 +95,10 @@ def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, t
                 shutil.rmtree(Path(run, folder_name))
             [summary] = driver.results(*command, env=target.env)
             steps = driver.events(Path(run), "step")
+            if target.device == "cuda" and not (
+                summary["peak_gpu_mib"] and summary["emissions"]["parts"]["gpu"]["kwh"]
+            ):
+                raise RuntimeError(f"the GPU's memory or energy is missing from {summary}")
             yield f"{name} losses", torch.tensor([*(step["loss"] for step in steps), summary["validation"]["loss"]])
             yield f"{name} gradient norms", torch.tensor([step["gradient_norm"] for step in steps])
 
@@ -88,7 +106,7 @@ def outcomes(folder: Path, model: Path, target: Target) -> Iterator[tuple[str, t
 def compare(folder: Path, architectures: list[str], targets: list[Target]) -> bool:
     passed = True
     for architecture in architectures:
-        model = make_model(folder / architecture, architecture)
+        model = (make_translator if architecture in TRANSLATORS else make_model)(folder / architecture, architecture)
         expected = dict(outcomes(folder, model, Target("cpu", "fp32")))
         for target in targets:
             label = f"{architecture:12}{target.precision:5}"
@@ -138,6 +156,7 @@ def time_lora(folder: Path, target: Target, shape: driver.Json, arguments: argpa
         print(f"{name:20}{speed:10.0f} tokens a second")
     print(f"Luthier / the faster peer: {speeds[0] / max(speeds[1:]):.2f}")
     ours, theirs = runs[0][:2]
+    print("Luthier:", {key: ours.get(key) for key in ("seconds", "peak_gpu_mib", "emissions")})
     is_same = ours["tokens"] == theirs["tokens"] and abs(ours["first_loss"] / theirs["first_loss"] - 1) < 0.01
     print(f"{'ok  ' if is_same else 'FAIL'} the same tokens and first loss: {ours['first_loss']:.4f}, {theirs}")
     return is_same
@@ -145,8 +164,9 @@ def time_lora(folder: Path, target: Target, shape: driver.Json, arguments: argpa
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
+    names = [*ARCHITECTURES, *TRANSLATORS]
     parser.add_argument("--only", choices=["compare", "time"])
-    parser.add_argument("--architectures", nargs="+", choices=list(ARCHITECTURES), default=list(ARCHITECTURES))
+    parser.add_argument("--architectures", nargs="+", choices=names, default=names)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--words", type=int, default=480, help="in an answer; each is about one token")
     parser.add_argument("--steps", type=int, default=13)

@@ -27,13 +27,12 @@ class Clock(TrainerCallback):
         self.step_ends.append(time.perf_counter())
         self.tokens.append(0)
 
-    def report(self, loss: float) -> None:
+    def report(self, loss: float, **more: float) -> None:
         """One JSON line. Speed counts real tokens (no padding) of the steps after the warm-up."""
         speed = sum(self.tokens[WARMUP_STEPS:]) / (self.step_ends[-1] - self.step_ends[WARMUP_STEPS - 1])
         mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-        print(
-            json.dumps({"tokens_per_second": speed, "tokens": sum(self.tokens), "peak_rss_mib": mib, "mean_loss": loss})
-        )
+        figures = {"tokens_per_second": speed, "tokens": sum(self.tokens), "peak_rss_mib": mib, "mean_loss": loss}
+        print(json.dumps(figures | more))
 
 
 def timed(trainer: Any) -> None:
