@@ -7,6 +7,7 @@ training:
   batch_size: 40
   micro_batch_size: 8
   learning_rate: 6e-4
+  warmup_steps: 0
   betas: [0.9, 0.95]
   weight_decay: 0.1
   gradient_clip: 1.0

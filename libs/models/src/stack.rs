@@ -82,7 +82,7 @@ impl Stack {
                 block.forward(&hidden, Surroundings { pass: &pass, bias, source }, &mut caches)
             };
         }
-        if self.config.causal {
+        if self.config.causal && !input.outputs.iter().copied().eq(0..hidden.size()[0]) {
             hidden = hidden.index_select(0, &self.on_device(input.outputs.iter().copied()));
         }
         let normed = self.final_norm.as_ref().map_or_else(|| hidden.to_kind(self.kind), |norm| norm.forward(&hidden));

@@ -1,6 +1,6 @@
 //! A sum of matrix products, gathered in fp32 and rounded once. A layer and its adapter make one pass over the output.
 
-use std::ops::Range;
+use std::{any::Any, ops::Range};
 
 use tch::{Kind, Tensor};
 
@@ -78,7 +78,8 @@ fn typed<T: Element, Out: Element>(terms: &[[&Tensor; 2]], finish: &Finish) -> T
         *left = copy.as_ref().map_or(*left, Matrix::of);
     }
 
-    sum_products(&terms, |top, first, sums, spare| {
+    let is_bare = !flipped && bias.is_none() && residual.is_none() && scale == 1.0;
+    sum_products(&terms, (&output as &dyn Any).downcast_ref().filter(|_| is_bare), |top, first, sums, spare| {
         if flipped {
             sums.t().copy_to(&mut spare[..sums.rows * sums.columns], sums.rows);
             finish_tile(first, top, Matrix::new(spare, sums.columns, sums.rows, sums.rows));
@@ -120,8 +121,13 @@ fn padded_rows<T: Element>(matrix: Matrix<T>) -> Tensor {
     copy.finish()
 }
 
-/// Calls `done(row, column, sums, spare)` for each tile of the result, with a spare buffer of a tile's size.
-fn sum_products<T: Element>(terms: &[[Matrix<T>; 2]], done: impl Fn(usize, usize, Matrix<f32>, &mut [f32]) + Sync) {
+/// Calls `done(row, column, sums, spare)` for each tile of the result, with a spare buffer of a tile's size. Given a
+/// `direct` output, whole tiles gather there instead, so that waiting for its memory overlaps the arithmetic.
+fn sum_products<T: Element>(
+    terms: &[[Matrix<T>; 2]],
+    direct: Option<&Output<f32>>,
+    done: impl Fn(usize, usize, Matrix<f32>, &mut [f32]) + Sync,
+) {
     let (rows, columns) = (terms[0][0].rows, terms[0][1].columns);
     let bands = rows.div_ceil(TILE);
     let steps: Vec<_> = terms
@@ -150,6 +156,13 @@ fn sum_products<T: Element>(terms: &[[Matrix<T>; 2]], done: impl Fn(usize, usize
                     let top = (start % bands + tile) * TILE;
                     let left = left.block(top..top + TILE, 0..left.columns);
 
+                    if let Some((out, stride)) =
+                        direct.filter(|_| width == right.columns).map(|out| out.place(top, first))
+                    {
+                        // SAFETY: the tile lies within the output, and is given to one thread.
+                        unsafe { left.multiply_into(packed, width, out, stride, index > 0) };
+                        continue;
+                    }
                     left.multiply(packed, width, sums, width, index > 0);
                     if index + 1 == steps.len() {
                         done(top, first, Matrix::new(sums, left.rows, right.columns, width), spare);

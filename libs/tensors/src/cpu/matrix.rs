@@ -97,17 +97,25 @@ impl<'a, T: Element> Matrix<'a, T> {
     ///
     /// oneDNN compiles and keeps a kernel for each new set of sizes and strides, so callers must keep those few.
     pub fn multiply(self, packed: &[T], width: usize, out: &mut [f32], out_stride: usize, add: bool) {
+        let out = &mut out[..(self.rows - 1) * out_stride + width];
+        // SAFETY: the slice covers every row.
+        unsafe { self.multiply_into(packed, width, out.as_mut_ptr(), out_stride, add) }
+    }
+
+    /// # Safety
+    /// `out` has as many rows as `self`, and nothing else uses the first `width` values of each.
+    pub unsafe fn multiply_into(self, packed: &[T], width: usize, out: *mut f32, out_stride: usize, add: bool) {
         assert!(self.has_whole_rows() && self.columns.is_multiple_of(T::GROUP) && packed.len() >= self.columns * width);
         assert!(self.rows == 1 || self.row_stride >= self.columns);
         let mut row = 0;
         while row < self.rows {
             let rows = 1 << (self.rows - row).min(64).ilog2();
             let left = &self.data[row * self.row_stride..][..(rows - 1) * self.row_stride + self.columns];
-            let out = &mut out[row * out_stride..][..(rows - 1) * out_stride + width];
+            let out = out.wrapping_add(row * out_stride);
             let [m, n, k, left_stride, out_stride] =
                 [rows, width, self.columns, self.row_stride.max(self.columns), out_stride].map(|size| size as i64);
             let (left, right) = (left.as_ptr().cast(), packed.as_ptr().cast());
-            // SAFETY: the slices above cover all that the kernel reads and writes.
+            // SAFETY: the slices above cover all that the kernel reads, and the caller vouches for `out`.
             unsafe {
                 shim::check(shim::luthier_tile_product(
                     T::GROUP == 2,
@@ -119,7 +127,7 @@ impl<'a, T: Element> Matrix<'a, T> {
                     add,
                     left,
                     right,
-                    out.as_mut_ptr(),
+                    out,
                 ))
             };
             row += rows;

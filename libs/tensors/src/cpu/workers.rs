@@ -87,6 +87,11 @@ impl<T: Element> Output<T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), length) }
     }
 
+    /// Where a value lies, and the distance to the one below it.
+    pub fn place(&self, row: usize, column: usize) -> (*mut T, usize) {
+        (self.start.wrapping_add(row * self.columns + column), self.columns)
+    }
+
     pub fn finish(self) -> Tensor {
         self.tensor
     }
