@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, pipeline
 
 import driver
 import reference
@@ -70,6 +70,7 @@ def test_the_export_has_the_trained_model_and_its_vocabulary(project, new, model
     biases = [tensor for name, tensor in load_file(export / "model.safetensors").items() if name.endswith("bias")]
     assert any(bias.any() for bias in biases) == model.get("bias", "architecture" not in model)
 
+    assert pipeline("text-generation", str(export), device="cpu")("the")[0]["generated_text"].startswith("the")
     prompt = tokenizer("the map", return_tensors="pt")
     expected = loaded.generate(**prompt, max_new_tokens=8)[0, prompt["input_ids"].shape[1] :]
     [answer] = driver.results("chat", export, "--prompt=the map", "--max-new-tokens=8")
@@ -105,6 +106,12 @@ def test_reports_samples_and_the_schedule(project, new):
     assert "from 0 to 5000" in project.attempt(settings, "other", env={"LUTHIER_GRID_INTENSITY": "coal"}).stderr
 
 
+def test_the_default_warm_up_ends_before_the_decay_does(project, new):
+    run = project.train(new() | {"training.steps": 100, "training.decay_steps": 3})
+    assert [step["learning_rate"] for step in driver.events(run, "step")[:4:3]] == [3e-3, 0]
+    assert driver.results("evaluate", run)[0]["validation"] == pytest.approx(reference.summary(run)["validation"])
+
+
 def test_a_resume_with_an_empty_cache_is_exact_and_counts_earlier_energy(project, new):
     settings = new(tokenizer="bpe", dropout=0.2) | {"training.steps": 70, "training.checkpoint_every": 69}
     run = project.train(settings)
@@ -128,6 +135,9 @@ def test_a_resume_with_an_empty_cache_is_exact_and_counts_earlier_energy(project
 def test_nanogpts_files_keep_their_ids(project, new, protocol):
     text = TEXT + "".join(map(chr, range(0x4E00, 0x4E00 + 1200))) + TEXT
     rows = project.tokens(new() | write_nanogpt(project.folder, protocol, text))
+    (folder := project.folder / "nano").mkdir()
+    write_nanogpt(folder, protocol, text)
+    assert project.tokens(new() | {"data.train": folder, "data.validation": folder}) == rows
     for split, name in [("train", "train.bin"), ("validation", "val.bin")]:
         ids = [token for row in rows if row["split"] == split for token in row["input_ids"][1:]]
         assert ids[:-1] == np.fromfile(project.folder / name, np.uint16)[1:].tolist()
@@ -147,6 +157,11 @@ def test_a_vocabulary_is_never_mistaken_for_another(project, new, pretrained):
     with pytest.raises(Exception, match="Unk token"):
         AutoTokenizer.from_pretrained(run / "model")("the ñ")
     assert "sample_prompt: 'ñ'" in project.attempt(new() | {"evaluation.sample_prompt": "ñ"}, "other").stderr
+
+    project.write_rows([{"prompt": "a", "answer": "the"}])
+    assert "data.added_tokens adds" in project.attempt({"model": run}, "other").stderr
+    [row] = project.tokens({"model": run, "data.added_tokens": ["### User:", "### Assistant:"]})
+    assert sum(label >= 0 for label in row["labels"]) == len("the") + 1
 
     (project.folder / "meta.pkl").write_bytes(pickle.dumps({"itos": {0: "a"}}))
     assert "which its meta.pkl lacks" in project.attempt(new() | files, "other").stderr

@@ -86,7 +86,7 @@ def test_logits_and_greedy_and_beam_output(tiny, name, env):
             inputs = tokenizer(PREFIXES.get(name, "") + row["source"], text_target="a", return_tensors="pt")
             labels = inputs.pop("labels")[0].tolist()
             opening = {"decoder_start_token_id": labels[-1]} if name == "mbart" else {}
-            opening |= {"forced_bos_token_id": labels[0]} if name in ("bart", "mbart50", "m2m_100", "nllb") else {}
+            opening |= {"forced_bos_token_id": labels[0]} if name in ("mbart50", "m2m_100", "nllb") else {}
             [expected] = model.generate(**inputs, **opening, max_new_tokens=20, num_beams=beams, repetition_penalty=1.5)
             answer = engine.answer(row["source"], max_new_tokens=20, beams=beams, repetition_penalty=1.5)
             assert (answer["text"].split(), answer["tokens"]) == (words(tokenizer, expected), len(expected) - 1)
@@ -184,6 +184,20 @@ def test_each_epoch_scores_every_row_as_sacrebleu_does(project, translating, tok
         assert summary["signatures"][key].split("|version")[0] == str(metric.get_signature()).split("|version")[0]
     [again] = driver.results("evaluate", run)
     assert again["validation"] == pytest.approx(summary["validation"])
+    assert driver.results("evaluate", run, "--metrics=chrf")[0]["validation"]["chrf"] == again["validation"]["chrf"]
+    assert "tok:13a" in driver.results("evaluate", run, "--set=data.target_language=fr")[0]["signatures"]["bleu"]
+
+
+def test_remembered_languages_choose_the_columns_and_swapped_files_are_refused(project, translating):
+    run, rows = project.train(translating("t5")), translations(18)
+    expected = project.tokens(translating("t5"))
+    for english, german in [("en", "de"), ("English", "German"), ("eng_Latn", "de-DE")]:
+        project.write_rows([{german: row["target"], english: row["source"]} for row in rows])
+        assert project.tokens({"task": "seq2seq", "model": run}) == expected
+    for name in ("news.de", "news.en"):
+        (project.folder / name).write_text("maple\n")
+    files = {"source": str(project.folder / "news.de"), "target": str(project.folder / "news.en")}
+    assert "swap the files" in project.attempt({"task": "seq2seq", "model": run, "data.train": files}, "other").stderr
 
 
 @pytest.mark.parametrize(
@@ -192,6 +206,8 @@ def test_each_epoch_scores_every_row_as_sacrebleu_does(project, translating, tok
         ("mbart", {"data.target_language": "sv"}, "does not have `sv`; it has ar_AR, cs_CZ, de_DE"),
         ("nllb", {"data.source_language": None}, "data.source_language: missing, and this model needs one of arb_Arab"),
         ("m2m_100", {"data.target_language": "tlh"}, "it has af, am, ar"),
+        ("nllb", {"data.target_language": "de-Cyrl"}, "does not have `de-Cyrl`"),
+        ("mbart", {"data.target_language": "zh-TW"}, "does not have `zh-TW`"),
         ("marian", {"data.target_language": "es"}, "it has deu, fra"),
         ("marian", {"data.source_language": "fr"}, "does not have `fr`; it has en"),
         ("mt5", {"data.target_language": "elvish"}, "no ISO 639 code"),

@@ -77,6 +77,11 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
 /// Gives the ways in which it differs from the run.
 fn script(Arguments { run: source, output, dtype, set, .. }: &Arguments, form: Form) -> Result<Vec<String>> {
     ensure!(dtype.is_none(), "--dtype is for --format merged; a script has `--set training.precision=...`");
+    let is_notebook = output.extension().is_some_and(|extension| extension == "ipynb");
+    ensure!(
+        is_notebook == (form == Form::Notebook),
+        "--output: a notebook's name ends in .ipynb, and a script's in .py"
+    );
     let run = RunFolder::new(source);
     let manifest = source
         .is_dir()
@@ -95,8 +100,10 @@ fn script(Arguments { run: source, output, dtype, set, .. }: &Arguments, form: F
         names: (&base, adapter.as_deref()),
         form,
         most_parameters: usize::MAX,
+        most_tokens: u64::MAX,
     };
-    let Written { mut differences, data_hash } = export.write(output)?;
+    let Written { mut differences, warnings, data_hash } = export.write(output)?;
+    warnings.iter().for_each(|warning| log(&format!("warning: {warning}")));
     if set.is_empty() && manifest.is_some_and(|manifest| manifest.data_hash != data_hash) {
         differences.push("the data has changed since the run".into());
     }

@@ -28,7 +28,9 @@ pub fn cache() -> Result<Cache> {
 /// With `is_validation` given, splits that the place does not stand for may be left out.
 fn find(place: &Place, is_validation: Option<bool>) -> Result<Found> {
     if let Some(id) = place.dataset_id() {
-        bail!("{id} is on a server; use `luthier submit` or `luthier datasets`, or download it");
+        bail!(
+            "{id} is on a server; use `luthier submit` or `luthier datasets`, or download it and name its files, as in `--set data.train=FILE`"
+        );
     } else if place.is_path() {
         return Ok(Found { files: arrange(gather(place)?)?, held: None });
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use luthier_arch::random::{hash, uniform};
 use luthier_models::Cache;
-use luthier_prompts::{TextStream, Translator};
+use luthier_prompts::TextStream;
 use luthier_protocol::{Answer, Finish, Sampling};
 use luthier_tensors::with_bytes;
 
@@ -55,7 +55,9 @@ impl Step<'_> {
             .flat_map(|translator| &translator.banned)
             .chain(format.stop_ids.iter().filter(|_| is_early));
         penalise(scores, ids, &banned.copied().collect::<Vec<_>>(), self.sampling);
-        if let Some(forced) = format.translator.as_ref().and_then(Translator::forced).filter(|_| self.number == 1) {
+        if let Some(forced) =
+            format.translator.as_ref().and_then(|translator| translator.forced).filter(|_| self.number == 1)
+        {
             scores.fill(f32::NEG_INFINITY);
             scores[forced as usize] = 0.0;
         }

@@ -136,7 +136,8 @@ impl Source<'_> {
         );
         ensure!(
             !with_weights || listed.contains(WEIGHTS) || listed.contains(INDEX),
-            "it has no safetensors weights, and other formats are not read"
+            "it has no safetensors weights, and other formats are not read; many such models have them in a pull request, \
+             as in ID@refs/pr/1, or Transformers' `save_pretrained` writes them"
         );
         let is_used = |file: &str| has_encoder || file == TOKENIZER || SETTINGS.contains(&file);
         for file in model_files::of_format().filter(|file| listed.contains(*file) && is_used(file)) {

@@ -87,8 +87,9 @@ impl std::fmt::Display for Enough {
 }
 
 /// A source, and what tells its rows from any others.
-struct Source<'a> {
-    input: &'a Input,
+#[derive(Clone)]
+struct Source {
+    input: Input,
     limit: Option<usize>,
     identity: String,
     /// When each file was last changed.
@@ -135,7 +136,7 @@ impl Preparation<'_> {
         Ok((folder.into(), Some(entry)))
     }
 
-    fn sources(&self) -> Result<Vec<Source<'_>>> {
+    fn sources(&self) -> Result<Vec<Source>> {
         let (Inputs { train, validation }, data) = (self.inputs, &self.recipe.data);
         let limited = train
             .iter()
@@ -159,8 +160,9 @@ impl Preparation<'_> {
         let mut warnings: Vec<_> = stores.iter().flat_map(|store| store.summary.report.warnings()).collect();
         warnings.dedup();
 
-        let (mut keys, mut hasher) = (Vec::new(), blake3::Hasher::new());
         let needs_keys = data.validation.get().is_some() || data.sample.is_some();
+        let rows = stores.iter().filter(|_| needs_keys).map(|store| store.summary.rows).sum();
+        let (mut keys, mut hasher) = (Vec::with_capacity(rows), blake3::Hasher::new());
         for store in stores.iter() {
             store.each_entry(|entry| {
                 keys.extend(needs_keys.then(|| entry.keys()));
@@ -223,7 +225,7 @@ impl Preparation<'_> {
         Ok([train, validation])
     }
 
-    fn identify<'a>(&self, input: &'a Input, limit: Option<usize>) -> Result<Source<'a>> {
+    fn identify(&self, input: &Input, limit: Option<usize>) -> Result<Source> {
         let (versions, mut identity) =
             (versions(input)?, format!("{} {:?} {limit:?}", env!("SOURCE_HASH"), self.recipe.task));
         for file in &input.files {
@@ -236,7 +238,7 @@ impl Preparation<'_> {
                     &format!("{:?} {}", stored.name, hash.with_context(|| format!("cannot read {}", stored.name))?);
             }
         }
-        Ok(Source { input, limit, identity, versions })
+        Ok(Source { input: input.clone(), limit, identity, versions })
     }
 
     fn entry(&self, identity: &str) -> Result<Held> {
@@ -255,11 +257,11 @@ impl Preparation<'_> {
 
     fn read(&self, source: &Source, report: &mut Report, mut keep: impl FnMut(Record) -> Result<()>) -> Result<()> {
         let (name, mut rows) = (source.input.name(), 0);
-        read_records(source.input, Some(self.recipe.task.into()), source.limit, report, |record| {
+        read_records(&source.input, Some(self.recipe.task.into()), source.limit, report, |record| {
             rows += 1;
             (self.on_progress)(&name, rows).and_then(|()| keep(record))
         })?;
-        ensure!(versions(source.input)? == source.versions, "{name} changed while it was being read");
+        ensure!(versions(&source.input)? == source.versions, "{name} changed while it was being read");
         Ok(())
     }
 
@@ -296,7 +298,8 @@ impl Preparation<'_> {
         let (mut writer, mut report) = (StoreWriter::new(&entry.folder)?, Report::default());
         let mut keep = |example| writer.push(&example);
         let mut labeller = Labeller::new(format, labelling, &mut keep);
-        self.read(source, &mut report, |record| labeller.push(record))?;
+        let oriented = Source { input: format.oriented(&source.input)?, ..source.clone() };
+        self.read(&oriented, &mut report, |record| labeller.push(record))?;
         let targets = labeller.finish(&mut report)?;
         report.ensure_usable(&source.input.name())?;
         let store = writer.finish(report, targets)?;

@@ -95,7 +95,7 @@ impl Encoder {
                 };
             let unknown = || {
                 anyhow!(
-                    "{character:?} (U+{:04X}) is not among the characters that the model was trained on",
+                    "{character:?} (U+{:04X}) is not among the characters that the model was trained on; in a recipe, data.added_tokens adds others",
                     u32::from(character)
                 )
             };

@@ -264,6 +264,10 @@ impl ChatFormat {
         let mut generation = self.generation_config.clone();
         generation.remove("_from_model_config");
         generation.insert("pad_token_id".into(), json!(pad_id));
+        if self.continues_text() {
+            // Transformers' default length may pass a small context.
+            generation.insert("max_length".into(), context.into());
+        }
         generation.insert(
             "eos_token_id".into(),
             if let [only] = self.stop_ids[..] { json!(only) } else { json!(self.stop_ids) },

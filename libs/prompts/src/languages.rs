@@ -1,7 +1,7 @@
-//! Ordinary names for languages, and the codes that each kind of translator has for them.
+//! The codes that each kind of translator has for languages.
 
 use anyhow::{Result, bail};
-use isolang::Language;
+use luthier_recipe::{Language, language};
 
 /// In the order of their ids. The first mBART has the first 25.
 pub const MBART: &str = "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX kk_KZ ko_KR lt_LT lv_LV \
@@ -14,16 +14,6 @@ pub const WMT21: &str = "en ha is ja cs ru zh de";
 /// Where a two-letter code covers several languages, the one that NLLB and Marian mean by it.
 const STANDARD_FORMS: &str = "ara:arb aym:ayr aze:azj fas:pes ful:fuv kur:kmr lav:lvs mlg:plt mon:khk msa:zsm nep:npi nor:nob \
     ori:ory orm:gaz pus:pbt que:quy sqi:als swa:swh uzb:uzn yid:ydd zho:cmn";
-
-/// From an ISO 639 code with any script or region after it, or from an English name.
-pub fn language(name: &str) -> Option<Language> {
-    let name = name.trim().to_lowercase();
-    let (whole, code) = (name.clone(), name.split(['-', '_']).next()?);
-    Language::from_639_1(code)
-        .or_else(|| Language::from_639_3(code))
-        .or_else(|| Language::from_639_2b(code))
-        .or_else(|| Language::match_names(move |known| known.eq_ignore_ascii_case(&whole)).next())
-}
 
 pub fn is_chinese(name: &str) -> bool {
     matches!(language(name), Some(Language::Zho | Language::Cmn | Language::Yue))
@@ -41,12 +31,17 @@ pub fn choose<'a>(key: &str, asked: Option<&str>, codes: &[&'a str]) -> Result<&
         own.and_then(|own| STANDARD_FORMS.split(' ').find_map(|pair| pair.strip_prefix(own)?.strip_prefix(':')));
     let of =
         |wanted: &str| codes.iter().copied().filter(|code| three_letters(code) == Some(wanted)).collect::<Vec<_>>();
-    let found = [own, standard].into_iter().flatten().map(of).find(|found| !found.is_empty()).unwrap_or_default();
+    let mut found = [own, standard].into_iter().flatten().map(of).find(|found| !found.is_empty()).unwrap_or_default();
     let script = match asked.to_lowercase().split(['-', '_']).nth(1) {
         Some("tw" | "hk") => "hant".into(),
         None | Some("cn" | "sg") if is_chinese(asked) => "hans".into(),
         other => other.unwrap_or("-").to_owned(),
     };
+    let is_other_script = |code: &&str| {
+        let own = code.split_once('_').map_or("", |(_, own)| if own == "CN" { "Hans" } else { own });
+        script.len() == 4 && own.len() == 4 && !own.eq_ignore_ascii_case(&script)
+    };
+    found.retain(|code| !is_other_script(code));
     match (&found[..], found.iter().find(|code| code.to_lowercase().ends_with(&format!("_{script}")))) {
         ([code], _) | (_, Some(code)) => Ok(code),
         ([], _) => bail!("data.{key}: this model does not have `{asked}`; it has {}", codes.join(", ")),

@@ -8,13 +8,14 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use luthier_arch::Family;
 use luthier_protocol::model_files;
-use luthier_recipe::Direction;
+use luthier_recipe::{Direction, is_same_language, language};
+use luthier_tables::Input;
 use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
 
 use crate::{
     ChatFormat, Labelled, Sequence,
-    languages::{choose, language},
+    languages::choose,
     tokenizer::{OWN_KEY, TokenizerFiles},
 };
 
@@ -88,6 +89,8 @@ pub struct Translator {
     frames: [Frame; 2],
     /// The decoder's first input.
     pub start: u32,
+    /// The token that must open each answer.
+    pub forced: Option<u32>,
     /// Those that the model's settings never let it write.
     pub banned: Vec<u32>,
     /// Under Transformers' names, for an export.
@@ -124,6 +127,7 @@ impl Translator {
                 .or(id(configured("pad_token_id"))
                     .filter(|_| !matches!(family, Family::Bart | Family::MBart | Family::M2m100)))
                 .unwrap_or(end),
+            forced: id(configured("forced_bos_token_id")),
             banned: words.filter_map(|word| id(&word[0])).collect(),
             settings: settings.as_object().cloned().unwrap_or_default(),
             folder: folder.into(),
@@ -135,6 +139,9 @@ impl Translator {
                 translator.prefix = t5_prefix(direction, configs[1])?
             }
             _ => {}
+        }
+        if scheme != Scheme::Plain {
+            translator.forced = translator.frames[1][0].first().copied();
         }
         if family == Family::MBart {
             // Its targets are turned round by one token, in place of being shifted.
@@ -173,11 +180,6 @@ impl Translator {
         }
         Ok(())
     }
-
-    /// The token that must open each target.
-    pub fn forced(&self) -> Option<u32> {
-        self.frames[1][0].first().copied()
-    }
 }
 
 /// A model whose config lists its translation tasks has the letters of only those languages.
@@ -209,6 +211,29 @@ fn t5_prefix(direction: &Direction, model_config: &Value) -> Result<String> {
 }
 
 impl ChatFormat {
+    /// `input`, to be read in the direction that the model is to translate, which may be the one that it remembers.
+    pub fn oriented(&self, input: &Input) -> Result<Input> {
+        let (mut input, direction) = (input.clone(), self.own.direction.clone().unwrap_or_default());
+        let Direction { source_language: Some(source), target_language: Some(target), .. } = direction else {
+            return Ok(input);
+        };
+        for file in &mut input.files {
+            file.reading.source_language.get_or_insert(source.clone());
+            file.reading.target_language.get_or_insert(target.clone());
+            let is_in =
+                |name: &str, language: &str| name.rsplit('.').take(2).any(|part| is_same_language(part, language));
+            if let Some(other) = file.target.as_ref().filter(|_| !is_same_language(&source, &target)) {
+                let (name, other) = (&file.content.name, &other.name);
+                ensure!(
+                    !(is_in(name, &target) && is_in(other, &source)),
+                    "the model is to translate `{source}` into `{target}`, but the source is {name} and the target {other}; \
+                     swap the files, or set data.source_language and data.target_language"
+                );
+            }
+        }
+        Ok(input)
+    }
+
     /// A source, or with `is_target` a target, within its frame; and whether its tail was cut to fit.
     fn side(&self, text: &str, is_target: bool, max_length: usize) -> Result<(Vec<u32>, bool)> {
         let translator = self.translator.as_ref().context("the model has no encoder")?;
@@ -245,7 +270,7 @@ impl ChatFormat {
         settings[OWN_KEY]["prefix"] = json!(translator.prefix);
         generation.remove("_from_model_config");
         generation.insert("decoder_start_token_id".into(), translator.start.into());
-        generation.insert("forced_bos_token_id".into(), json!(translator.forced()));
+        generation.insert("forced_bos_token_id".into(), json!(translator.forced));
         generation.entry("eos_token_id").or_insert(json!(self.stop_ids[0]));
         generation.entry("max_length").or_insert(context.min(512).into());
         fs::write(folder.join("tokenizer_config.json"), serde_json::to_string_pretty(&settings)?)?;

@@ -175,6 +175,10 @@ fn rules(recipe: &Recipe) -> Vec<(bool, String)> {
             "evaluation.min_new_tokens is above max_new_tokens".into(),
         ),
         (
+            training.decay_steps.is_none() || training.warmup_epochs.is_none(),
+            "training.decay_steps goes with training.warmup_steps, and not warmup_epochs".into(),
+        ),
+        (
             training.decay_steps.is_none_or(|steps| steps > training.warmup_steps.unwrap_or(0)),
             "training.decay_steps counts from the first step, so it must be above training.warmup_steps".into(),
         ),
@@ -182,12 +186,16 @@ fn rules(recipe: &Recipe) -> Vec<(bool, String)> {
     ]
 }
 
-fn new_model_rules(recipe: &Recipe, model: &NewModel) -> [(bool, String); 5] {
+fn new_model_rules(recipe: &Recipe, model: &NewModel) -> [(bool, String); 6] {
     let NewModel { width, heads, .. } = model;
     [
         (
             recipe.task == Task::Text,
             "model: a new model learns `task: text`; train that first, then name its run here".into(),
+        ),
+        (
+            !["char", "chars", "character"].contains(&model.tokenizer.as_str()),
+            "model.tokenizer: did you mean `characters`?".into(),
         ),
         (recipe.lora.get().is_none(), "lora: a new model trains every weight; leave it out".into()),
         (width % heads == 0, format!("model.heads: {heads} does not divide the width, {width}")),

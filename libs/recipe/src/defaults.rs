@@ -80,7 +80,8 @@ impl Recipe {
         let epoch = training.steps_per_epoch(rows);
         let steps = training.steps.unwrap_or_else(|| *training.epochs.get_or_insert(3) * epoch);
         let warmup = training.warmup_epochs.take().map(|epochs| (epochs * epoch as f64).round() as usize);
-        training.warmup_steps.get_or_insert(warmup.unwrap_or(steps.saturating_mul(3) / 100));
+        let scheduled = training.decay_steps.map_or(steps, |end| end.min(steps));
+        training.warmup_steps.get_or_insert(warmup.unwrap_or(scheduled.saturating_mul(3) / 100));
         if self.data.validation.get().is_some() {
             evaluation
                 .every

@@ -233,6 +233,17 @@ pub fn evaluation_recipe(trained: &Value, model: &str, data: Option<Value>, chan
         let of_task = ["columns", "labels", "learn", "trees", "prefix"];
         (recipe["evaluation"], recipe["data"]) = (json!({}), only(&recipe["data"], &|key| !of_task.contains(&key)));
     }
+    // What followed from the languages or the metrics goes with them.
+    let [is_other_source, is_other_target] =
+        ["source_language", "target_language"].map(|key| changed["data"][key] != trained["data"][key]);
+    if is_other_source || is_other_target {
+        recipe["data"] = only(&recipe["data"], &|key| key != "prefix");
+    }
+    if is_other_target
+        || changed["evaluation"]["metrics"].as_array().is_some_and(|metrics| !metrics.contains(&json!("bleu")))
+    {
+        recipe["evaluation"] = only(&recipe["evaluation"], &|key| key != "bleu_tokenizer");
+    }
     if let Some(data) = data {
         let choices_of_rows = ["limit", "validation_limit", "sample", "validation_sample", "train_on_validation"];
         recipe["data"] = only(&recipe["data"], &|key| !choices_of_rows.contains(&key));

@@ -7,6 +7,7 @@ mod data;
 mod defaults;
 mod evaluation;
 pub mod h2o;
+mod language;
 mod load;
 mod model;
 mod schema;
@@ -17,6 +18,7 @@ mod training;
 pub use changes::forbidden_changes;
 pub use data::*;
 pub use evaluation::*;
+pub use language::*;
 pub use load::{
     anchor_sources, from_value, load, load_document, parse_yaml, part_from_value, read_yaml, set, to_yaml,
     with_overrides,

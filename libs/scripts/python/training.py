@@ -163,7 +163,7 @@ results = {"losses": train(), "validation": evaluate(validation_rows) if validat
 print("validation:", results["validation"])
 
 # %% Saving
-output, trained = Path(SETTINGS["output"]), accelerator.unwrap_model(model)
+output, trained = FILES.parent / SETTINGS["output"], accelerator.unwrap_model(model)
 base.config.pad_token_id = tokenizer.pad_token_id
 (trained.merge_and_unload() if SETTINGS["lora"] else trained).save_pretrained(output)
 tokenizer.save_pretrained(output)

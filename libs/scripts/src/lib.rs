@@ -29,11 +29,14 @@ pub struct Export<'a> {
     pub form: Form,
     /// The most parameters of a model with random weights, which are written out.
     pub most_parameters: usize,
+    pub most_tokens: u64,
 }
 
 pub struct Written {
     /// Where the script departs from the experiment.
     pub differences: Vec<String>,
+    /// About its data.
+    pub warnings: Vec<String>,
     /// As a run's manifest has it.
     pub data_hash: String,
 }
@@ -53,6 +56,11 @@ impl Export<'_> {
         let (stored, start) = AdapterConfig::model_config(&folders)?;
         let mut config = fresh.as_ref().map_or(&stored, |base| &base.config).clone();
         let mut dataset = self.preparation.run(&folders, &config)?;
+        ensure!(
+            dataset.tokens <= self.most_tokens,
+            "data of more than {} tokens is too large to send; use `luthier export`",
+            self.most_tokens
+        );
         (config.task_head, config.vocabulary) = (dataset.settle(&mut recipe, &config)?, dataset.labelling.vocabulary);
         if let Some(base) = &mut fresh {
             base.reshape(config.vocabulary, config.task_head.clone())?;
@@ -81,6 +89,6 @@ impl Export<'_> {
         })?;
         let (settings, differences) = (experiment.settings(&stem, self.names), experiment.differences());
         atomic::write_file(path, program::assemble(&recipe, &settings, &differences, self.form).as_bytes())?;
-        Ok(Written { differences, data_hash: dataset.hash })
+        Ok(Written { differences, warnings: dataset.warnings, data_hash: dataset.hash })
     }
 }

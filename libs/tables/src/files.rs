@@ -127,7 +127,8 @@ pub fn gather(place: &Place) -> Result<Vec<DataFile>> {
         let file = entry.with_context(|| format!("cannot read {}", path.display()))?.into_path();
         let name = file.strip_prefix(path)?.to_string_lossy().into_owned();
         files.extend(
-            ((is_data(&name) || holds_ids(&name)) && file.is_file()).then(|| with_meta(DataFile::new(name, file))),
+            ((is_data(&name) || holds_ids(&name)) && file.is_file() && !file.ends_with(META))
+                .then(|| with_meta(DataFile::new(name, file))),
         );
         ensure!(files.len() <= MAX_FILES, "{} holds more than {MAX_FILES} data files", path.display());
     }

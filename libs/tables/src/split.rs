@@ -75,19 +75,24 @@ fn whole_groups(rows: &[Keys], wanted: usize, seed: u64, group: Grouping, is_str
             .min((*size * wanted).div_ceil(rows.len()));
         given += *size;
     }
-    let mut order: Vec<_> = rows.iter().map(|keys| shuffled(group(keys), seed)).zip(0..).collect();
+    // A long text's rows lie together, so each stretch of a group is one entry: its key, its start and its end.
+    let stretches = || rows.chunk_by(|a, b| group(a) == group(b));
+    let (mut order, mut end) = (Vec::with_capacity(stretches().count()), 0);
+    for stretch in stretches() {
+        order.push((shuffled(group(&stretch[0]), seed), end as u32, (end + stretch.len()) as u32));
+        end += stretch.len();
+    }
     order.sort_unstable();
     let mut held = vec![false; rows.len()];
-    for members in order.chunk_by(|a, b| a.0 == b.0) {
-        let own = stratum(members[0].1);
+    for stretches in order.chunk_by(|a, b| a.0 == b.0) {
+        let members = || stretches.iter().map(|&(_, start, end)| start as usize..end as usize);
+        let (own, size) = (stratum(stretches[0].1 as usize), members().map(|rows| rows.len()).sum::<usize>());
         // A label whose rows come only in larger groups would otherwise never be scored.
-        let is_first = room.len() > 1 && !served.contains(&own) && members.len() < sizes[&own];
-        if let Some(room) =
-            room.get_mut(&own).filter(|room| **room >= members.len() || (is_first && **room * 3 >= members.len()))
-        {
-            *room = room.saturating_sub(members.len());
+        let is_first = room.len() > 1 && !served.contains(&own) && size < sizes[&own];
+        if let Some(room) = room.get_mut(&own).filter(|room| **room >= size || (is_first && **room * 3 >= size)) {
+            *room = room.saturating_sub(size);
             served.insert(own);
-            members.iter().for_each(|&(_, row)| held[row] = true);
+            members().for_each(|rows| held[rows].fill(true));
         }
     }
     held

@@ -190,9 +190,13 @@ fn label(
         let (mut labeller, mut report, count) =
             (Labeller::new(&format, &labelling, &mut keep), Report::default(), records.len());
         let rows = records.into_iter().map(|record| Ok(Entry::Row(record.row)));
-        assemble(rows, &input.files[0].reading, Some(recipe.task.into()), &mut report, &mut |record| {
-            labeller.push(record)
-        })?;
+        assemble(
+            rows,
+            &format.oriented(&input)?.files[0].reading,
+            Some(recipe.task.into()),
+            &mut report,
+            &mut |record| labeller.push(record),
+        )?;
         targets = targets.joined(recipe.task, &labeller.finish(&mut report)?)?;
         if !is_whole {
             report.forget_orphans();

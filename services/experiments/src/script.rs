@@ -1,9 +1,9 @@
 //! An experiment as a script or a notebook, zipped with its rows.
 
-use std::{fs::File, io::Seek, path::Path};
+use std::{fs::File, io::Seek, path::Path, time::Instant};
 
 use actix_web::{HttpResponse, body::SizedStream, get, http::header::ContentDisposition, web};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use luthier_api::{Binary, Content, DatasetFile, ScriptFormat, ScriptQuery};
 use luthier_fetch::{Need, ServerModels, Whole};
 use luthier_platform::{ApiError, ApiResult, Caller, Query, ensure_field};
@@ -28,6 +28,9 @@ use crate::{
 /// The work is done while the caller waits.
 const MOST_DATA_BYTES: i64 = 100 << 20;
 const MOST_PARAMETERS: usize = 200_000_000;
+/// These two bound data that is compressed.
+const MOST_TOKENS: u64 = 120_000_000;
+const MOST_READING_SECONDS: u64 = 60;
 static EXPORTS: Semaphore = Semaphore::const_new(1);
 
 /// Download an experiment as a script or a notebook
@@ -121,13 +124,22 @@ fn write(
     scratch: &Path,
 ) -> Result<(File, u64)> {
     let (found, _held) = models.find(&recipe, &RunFolder::new(scratch), Need::Config)?;
+    models.cache.trim()?;
     let adapter = found.as_ref().and_then(Whole::adapter_name);
     let ((found, base), cache, out) =
         (Whole::settle(found, &mut recipe), &Cache::open(&scratch.join("cache"), 0.0)?, scratch.join("out"));
     let within = |name: &'_ str| name.replace(&format!("{}/", scratch.display()), "");
     let (form, name) =
         if format == ScriptFormat::Script { (Form::Script, "train.py") } else { (Form::Notebook, "train.ipynb") };
-    let preparation = Preparation { recipe: &recipe, inputs, now: None, cache, on_progress: &|_, _| Ok(()) };
+    let start = Instant::now();
+    let on_progress = &|name: &str, _| {
+        ensure!(
+            start.elapsed().as_secs() < MOST_READING_SECONDS,
+            "{name} takes too long to read here; use `luthier export`"
+        );
+        Ok(())
+    };
+    let preparation = Preparation { recipe: &recipe, inputs, now: None, cache, on_progress };
     let (base, adapter) = (within(&base), adapter.as_deref().map(within));
     Export {
         preparation,
@@ -135,6 +147,7 @@ fn write(
         names: (&base, adapter.as_deref()),
         form,
         most_parameters: MOST_PARAMETERS,
+        most_tokens: MOST_TOKENS,
     }
     .write(&out.join(name))?;
 

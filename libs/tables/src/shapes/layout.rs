@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use luthier_recipe::{Column, Reading, Task, Trees};
+use luthier_recipe::{Column, Reading, Task, Trees, is_same_language};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -385,8 +385,11 @@ fn translation(
     };
     let codes: Vec<_> = names.free().filter(is_code).cloned().collect();
     let asked = [&reading.source_language, &reading.target_language];
-    let are_columns =
-        asked.iter().all(|language| language.as_ref().is_some_and(|language| names.named(language).is_some()));
+    let is_column = |language: &String| {
+        names.named(language).is_some()
+            || (names.usual(SOURCE).is_empty() && names.all.iter().any(|name| is_same_language(name, language)))
+    };
+    let are_columns = asked.iter().all(|language| language.as_ref().is_some_and(is_column));
     let choices = match keys {
         Some(ref keys) => keys.clone(),
         None if are_columns && names.taken.is_empty() => names.all.clone(),
@@ -395,6 +398,8 @@ fn translation(
     };
     let find = |language: &String| {
         let found = choices.iter().find(|choice| normalised(choice) == normalised(language));
+        let mut alike = choices.iter().filter(|choice| is_same_language(choice, language));
+        let found = found.or(alike.next().filter(|_| alike.next().is_none()));
         found.with_context(|| format!("there is no language `{language}`; the file has {}", listed(&choices)))
     };
     let other = |one: &String| choices.iter().find(|other| *other != one).filter(|_| choices.len() == 2);

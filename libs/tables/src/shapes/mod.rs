@@ -147,7 +147,7 @@ impl Assembler<'_> {
                     (&layout.direction, reading.source_language.or(reading.target_language))
                 {
                     self.report.add_note(format!(
-                        "{name}: translating `{source}` into `{target}`; data.source_language turns that round"
+                        "{name}: translating `{source}` into `{target}`; data.source_language and data.target_language turn that round"
                     ));
                     self.report.direction.clone_from(&layout.direction);
                 }
