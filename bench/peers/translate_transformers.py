@@ -67,7 +67,7 @@ def main() -> None:
     keep_freed_pages()
     english, german = (path.read_text(encoding="utf-8").strip().split("\n") for path in arguments.files)
     pairs = [(PREFIX + source.strip(), target.strip()) for source, target in zip(english, german, strict=True)]
-    work, size = (train, 8) if arguments.work == "train" else (translate, 16)
+    work, size = (train, 4) if arguments.work == "train" else (translate, 32)
     work(pairs, AutoTokenizer.from_pretrained(arguments.model), arguments.model, arguments.rows_a_pass or size)
 
 

@@ -103,6 +103,13 @@ impl Footprint {
         worthwhile.min(fitting).max(1) as usize
     }
 
+    /// The tokens in the caches of all answers that are generated together. They get what a pass's activations had, or
+    /// up to a GiB that is spare, since each step reads every weight however few answers it serves.
+    pub fn cache_tokens(&self, memory: u64, pass_tokens: usize) -> usize {
+        let spare = (memory / 2).saturating_sub(self.fixed_bytes) / 2;
+        (spare.min(1 << 30).max(pass_tokens as u64 * self.token_bytes) / self.cache_token_bytes) as usize
+    }
+
     /// With passes of up to `pass_tokens` and `pass_rows`. The longest row has a pass to itself if need be.
     pub fn peak_bytes(&self, pass_tokens: usize, pass_rows: usize, longest_row: usize) -> u64 {
         self.fixed_bytes + pass_tokens.min(longest_row * pass_rows).max(longest_row) as u64 * self.token_bytes

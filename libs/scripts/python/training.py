@@ -1,7 +1,6 @@
 import functools
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 from .experiment import (
     EVALUATION,
+    FILES,
     SETTINGS,
     TRAINING,
     Json,

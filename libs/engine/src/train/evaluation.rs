@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use anyhow::{Result, ensure};
-use luthier_arch::Footprint;
 use luthier_prompts::Rows;
 use luthier_protocol::{Event, Failure, Sampling, Scores};
 use luthier_recipe::{BleuTokenizer, Evaluation as Settings, Metric, Task};
@@ -93,15 +92,15 @@ impl Trainer<'_> {
                 .collect::<Result<Vec<_>>>()?;
             // Rows whose own answers are of a length tend to end together.
             questions.sort_by_key(|(_, (_, target))| target.len());
-            // The caches get the memory that a pass's activations had.
-            let Footprint { token_bytes, cache_token_bytes, .. } = self.job.budget.footprint;
             let longest = questions
                 .iter()
                 .map(|(_, (prompt, _))| prompt.len())
                 .max()
                 .unwrap_or(0)
                 .saturating_add(sampling.max_new_tokens);
-            let fitting = (self.limits.tokens as u64 * token_bytes / cache_token_bytes) as usize / longest;
+            let fitting =
+                self.job.budget.footprint.cache_tokens(self.hardware.memory()?.dependable, self.limits.tokens)
+                    / longest;
             for group in questions.chunks((fitting.min(SEQUENCES_AT_A_TIME) / sampling.beams).max(1)) {
                 let prompts: Vec<_> = group.iter().map(|(_, (prompt, _))| prompt.as_slice()).collect();
                 let generated = generate(&self.model, &prompts, &sampling, self.caller, |_| {})?;

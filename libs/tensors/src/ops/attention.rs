@@ -215,6 +215,30 @@ mod tests {
     }
 
     #[test]
+    fn many_sequences_decode_as_each_does_alone() {
+        let count = 4 * tch::get_num_threads() as i64;
+        let (query, bias) = (noise(&[count, 4, 12], 1), noise(&[4, 19], 2));
+        let caches: Vec<_> = (0..count).map(|own| noise(&[1 + own % 9, 2, 2, 12], 3)).collect();
+        let decode = |query: &Tensor, caches: &[Tensor]| {
+            let queries = &Segments::new(caches.iter().map(|_| 1));
+            Attention {
+                queries,
+                keys: queries,
+                causal: true,
+                window: None,
+                scale: 0.4,
+                cap: None,
+                bias: Some(&bias),
+                dropout: None,
+            }
+            .apply_to_caches(query, caches)
+        };
+        let alone: Vec<_> =
+            query.split(1, 0).iter().zip(caches.chunks(1)).map(|(query, own)| decode(query, own)).collect();
+        assert!(decode(&query, &caches).allclose(&Tensor::cat(&alone, 0), 1e-5, 1e-6, false));
+    }
+
+    #[test]
     fn a_bias_is_added_to_the_scores() {
         let (segments, x, bias) = (Segments::new([5]), noise(&[5, 2, 4], 1), noise(&[2, 9], 2));
         let attention = Attention {
