@@ -192,7 +192,10 @@ class Cluster:
             "secret": (self.data / "secret").read_text().strip(),
             "blobs": self.data / "blobs",
             "cache_dir": self.data / "cache",
-            **{f"{name}_url": f"http://{running['services'][name]}" for name in ("experiments", "datasets")},
+            **{
+                f"{name}_url": f"http://{running['services'][name]}"
+                for name in ("experiments", "datasets", "artifacts", "hub")
+            },
         }
         token = (self.data / "worker.token").read_text().strip()
         own = {"listen": address, "url": self.api.url, "worker_token": token, **settings}

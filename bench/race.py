@@ -17,7 +17,7 @@ import driver
 FIGURES = {
     "tokens_per_second": ("real tokens a second", 1),
     "answers_per_second": ("sentences a second", 1),
-    "wall_seconds": ("whole process, seconds", 1),
+    "wall_seconds": ("whole process, seconds", 2),
     "peak_rss_mib": ("peak memory, MiB", 0),
     "tokens": ("tokens", 0),
     "mean_loss": ("mean loss", 3),

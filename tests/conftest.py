@@ -15,6 +15,7 @@ from fake_hub import Hub
 from fake_judge import Judge
 from random_models import conversations, make_model
 from random_translators import TRANSLATORS, make_translator
+from writable_hub import WritableHub
 
 logging.disable_progress_bar()
 # Tests run side by side, so each keeps to one thread unless it asks for more.
@@ -107,6 +108,13 @@ def hub(tmp_path, tiny):
     reference.load(tiny("llama")).save_pretrained(folder, max_shard_size="100KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
     hub = Hub(folder, tmp_path / "home")
+    yield hub
+    hub.stop()
+
+
+@pytest.fixture
+def writable_hub(tmp_path):
+    hub = WritableHub(tmp_path / "home")
     yield hub
     hub.stop()
 

@@ -1,33 +1,38 @@
 //! `luthier export`
 
 use std::{
-    io::{self, Write},
+    fs,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use luthier_fetch::{Need, Whole};
-use luthier_prompts::Preparation;
-use luthier_protocol::{BadInput, RunFolder};
-use luthier_scripts::{Export, Form, Written};
-use luthier_weights::{AdapterConfig, FloatType, export_adapter, export_merged};
+use luthier_api::{ArtifactKind, ArtifactRequest, Dtype, RunFile};
+use luthier_arch::read_optional_json;
+use luthier_exports::{RunExport, Wanted, needed_files};
+use luthier_fetch::Need;
+use luthier_protocol::{BadInput, Checkpoints, Meter, RunFolder, atomic};
+use luthier_recipe::{Recipe, is_experiment_id};
+use luthier_scripts::Form;
 
-use crate::{data::sources, models, progress::log};
+use crate::{block_on, models, output, remote, script};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A run's folder; for a script or a notebook, a recipe will do
-    #[arg(value_name = "RUN_OR_RECIPE")]
+    /// A run's folder, one of its checkpoints', or an experiment's id; for a script or a notebook, a recipe will do
+    #[arg(value_name = "RUN")]
     run: PathBuf,
     #[arg(long)]
     format: Format,
-    /// The folder to create; for a script or a notebook, the file
+    /// The folder to create; for a package, a card, a script or a notebook, the file; for GGUF, either
     #[arg(long, short, value_name = "PATH")]
     output: PathBuf,
-    /// The merged weights' type; the 16-bit ones halve the size, and round away part of the training [default: fp32]
-    #[arg(long)]
+    /// fp32, bf16 or fp16, and for GGUF also q8_0 or q4_0; the smaller round away part of the training [default: fp32; for GGUF, fp16]
+    #[arg(long, value_parser = output::parse_dtype)]
     dtype: Option<Dtype>,
+    /// One of its checkpoints, in place of its finished model
+    #[arg(long, value_name = "N")]
+    step: Option<u32>,
     /// For a script or a notebook, change a setting, as in `--set training.epochs=2`
     #[arg(long, value_name = "KEY=YAML")]
     set: Vec<String>,
@@ -39,95 +44,138 @@ enum Format {
     Merged,
     /// The LoRA adapter alone, for PEFT
     Adapter,
+    /// The whole model for llama.cpp, with a Modelfile for Ollama
+    Gguf,
+    /// The whole model, for torch.package
+    Package,
+    /// The model card alone
+    Card,
+    /// The validation rows' predictions, as CSV and JSON Lines
+    Predictions,
+    /// The log, the metrics and the recipe
+    Logs,
     /// Python that does the same training with Transformers and Accelerate
     Script,
     /// The same, for Jupyter
     Notebook,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Dtype {
-    Fp32,
-    Bf16,
-    Fp16,
-}
-
-pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
-    let Arguments { format, output, dtype, .. } = arguments;
-    let (model, mut result) = (|| check(arguments).bad_input(), serde_json::json!({ "output": output }));
-    let float = match dtype {
-        None | Some(Dtype::Fp32) => FloatType::Fp32,
-        Some(Dtype::Bf16) => FloatType::Bf16,
-        Some(Dtype::Fp16) => FloatType::Fp16,
-    };
-    match format {
-        Format::Adapter => export_adapter(&model()?, output)?,
-        Format::Merged => export_merged(&models::find(&model()?, Need::Weights).bad_input()?.folders, float, output)?,
-        Format::Script => result["differences"] = script(arguments, Form::Script).bad_input()?.into(),
-        Format::Notebook => result["differences"] = script(arguments, Form::Notebook).bad_input()?.into(),
-    }
-    let beside = if result["differences"].is_null() { "" } else { ", and the folder of its rows beside it" };
-    Ok(writeln!(
-        io::stdout(),
-        "{}",
-        if json { result.to_string() } else { format!("Wrote {}{beside}", output.display()) }
-    )?)
-}
-
-/// Gives the ways in which it differs from the run.
-fn script(Arguments { run: source, output, dtype, set, .. }: &Arguments, form: Form) -> Result<Vec<String>> {
-    ensure!(dtype.is_none(), "--dtype is for --format merged; a script has `--set training.precision=...`");
-    let is_notebook = output.extension().is_some_and(|extension| extension == "ipynb");
-    ensure!(
-        is_notebook == (form == Form::Notebook),
-        "--output: a notebook's name ends in .ipynb, and a script's in .py"
-    );
-    let run = RunFolder::new(source);
-    let manifest = source
-        .is_dir()
-        .then(|| run.manifest()?.with_context(|| format!("{} is not a run folder", source.display())))
-        .transpose()?;
-    let path = if manifest.is_some() { &source.join(RunFolder::RECIPE) } else { Path::new(source) };
-    let mut recipe = luthier_recipe::load(path, set)?;
-    let ((inputs, _held), cache) = (sources::find_inputs(&recipe.data)?, &sources::cache()?);
-    let found = models::of_recipe(&recipe, manifest.as_ref().map(|_| &run), Need::Config)?;
-    let (adapter, (found, base)) = (found.as_ref().and_then(Whole::adapter_name), Whole::settle(found, &mut recipe));
-    let now = manifest.as_ref().map(|manifest| manifest.created);
-    let preparation = Preparation { recipe: &recipe, inputs: &inputs, now, cache, on_progress: &|_, _| Ok(()) };
-    let export = Export {
-        preparation,
-        found: found.as_ref(),
-        names: (&base, adapter.as_deref()),
-        form,
-        most_parameters: usize::MAX,
-        most_tokens: u64::MAX,
-    };
-    let Written { mut differences, warnings, data_hash } = export.write(output)?;
-    warnings.iter().for_each(|warning| log(&format!("warning: {warning}")));
-    if set.is_empty() && manifest.is_some_and(|manifest| manifest.data_hash != data_hash) {
-        differences.push("the data has changed since the run".into());
-    }
-    differences.iter().for_each(|difference| log(&format!("note: {difference}")));
-    Ok(differences)
-}
-
-/// The run's `model/`.
-fn check(Arguments { run, format, dtype, set, .. }: &Arguments) -> Result<PathBuf> {
-    ensure!(set.is_empty(), "--set is for --format script and notebook");
-    ensure!(RunFolder::new(run).is_run(), "{} is not a run folder", run.display());
-    let model = models::trained_folder(run)?;
-    if *format == Format::Adapter {
-        ensure!(
-            AdapterConfig::read(&model)?.is_some(),
-            "{} trained every weight, and has no adapter; use --format merged",
-            run.display()
-        );
-        if let Some(kind) = AdapterConfig::read(&model)?.and_then(|adapter| adapter.extras.quantization) {
-            log(&format!(
-                "the adapter was trained on {kind} weights, and is exact only on those; --format merged includes them"
-            ));
+pub fn run(Arguments { run, format, output, dtype, step, set }: &Arguments, json: bool) -> Result<()> {
+    let refuse = |message: &str| Err(anyhow!("{message}")).bad_input();
+    let kind: ArtifactKind = match format {
+        Format::Script | Format::Notebook if dtype.is_some() || step.is_some() => {
+            return refuse("--dtype and --step are for a model; a script has `--set training.precision=...`");
         }
-        ensure!(dtype.is_none(), "--dtype is for --format merged; an adapter is always fp32");
+        Format::Script => return script::run(run, Form::Script, set, output, json),
+        Format::Notebook => return script::run(run, Form::Notebook, set, output, json),
+        _ if !set.is_empty() => return refuse("--set is for --format script and notebook"),
+        _ => format.to_possible_value().unwrap_or_default().get_name().parse()?,
+    };
+    let request = ArtifactRequest { dtype: *dtype, step: *step, ..ArtifactRequest::new(kind) };
+    if let Some(id) = run.to_str().filter(|id| is_experiment_id(id) && !run.exists()) {
+        return block_on(remote::export(&ArtifactRequest { experiment: Some(id.into()), ..request }, output, json));
     }
-    Ok(model)
+    let (run, aside) = (LocalRun::open(run, *step).bad_input()?, output::begin(output)?);
+    let export = run.prepare(request, false)?;
+    fs::create_dir(aside.path()).with_context(|| format!("cannot write {}", output.display())).bad_input()?;
+    let notes = export(aside.path(), output::stoppable_meter()?)?;
+    publish_folder(aside, output)?;
+    output::report(output, &notes, json)
+}
+
+/// A lone file takes the name `output` itself; so does a GGUF file if that ends in `.gguf`, with its Modelfile beside it.
+pub fn publish_folder(folder: atomic::Aside, output: &Path) -> Result<()> {
+    let files: Vec<_> = fs::read_dir(folder.path())?.flatten().map(|file| file.path()).collect();
+    let is_gguf = |path: &Path| path.extension().is_some_and(|ending| ending == "gguf");
+    let Some(file) =
+        files.iter().find(|file| !output.is_dir() && (files.len() == 1 || (is_gguf(file) && is_gguf(output))))
+    else {
+        return folder.publish();
+    };
+    if let Ok(text) = fs::read_to_string(folder.path().join("Modelfile")) {
+        let (beside, name) = (output.with_extension("Modelfile"), output.file_name().unwrap_or_default());
+        atomic::ensure_new(&beside).bad_input()?;
+        atomic::write_file(
+            &beside,
+            format!("FROM \"./{}\"\n{}", name.display(), text.split_once('\n').unwrap_or_default().1).as_bytes(),
+        )?;
+    }
+    folder.publish_one(file)
+}
+
+pub struct LocalRun {
+    pub folder: RunFolder,
+    pub name: String,
+    recipe: Recipe,
+    step: Option<u32>,
+}
+
+impl LocalRun {
+    /// The run that `path` is, or is a checkpoint of; and that checkpoint's step.
+    fn locate(path: &Path) -> Option<(RunFolder, Option<u32>)> {
+        let path = path.canonicalize().ok()?;
+        let folder = path.ancestors().step_by(2).take(2).map(RunFolder::new).find(RunFolder::is_run)?;
+        let within = path.strip_prefix(folder.path()).ok()?.to_str()?;
+        let step =
+            if within.is_empty() { None } else { Some(Checkpoints::step_of(&format!("{within}/"))?.try_into().ok()?) };
+        Some((folder, step))
+    }
+
+    pub fn is_at(path: &Path) -> bool {
+        Self::locate(path).is_some()
+    }
+
+    pub fn open(path: &Path, step: Option<u32>) -> Result<Self> {
+        models::ensure_not_h2o(path)?;
+        let (folder, own_step) =
+            Self::locate(path).with_context(|| format!("{} is not a run folder", path.display()))?;
+        ensure!(
+            own_step.zip(step).is_none_or(|(own, asked)| own == asked),
+            "--step names another checkpoint than {}",
+            path.display()
+        );
+        let recipe = folder.recipe()?.context("the run has not begun")?;
+        let name =
+            recipe.name.clone().unwrap_or(folder.path().file_name().unwrap_or_default().to_string_lossy().into());
+        Ok(Self { folder, name, recipe, step: own_step.or(step) })
+    }
+
+    /// Beside the run, or beside its checkpoint.
+    pub fn package_path(&self) -> PathBuf {
+        let name = luthier_fetch::publish::safe_name(&self.name);
+        match self.step.map(|step| self.folder.checkpoints().folder(step as usize)) {
+            Some(folder) => {
+                folder.with_file_name(format!("{name}_{}.pt", folder.file_name().unwrap_or_default().display()))
+            }
+            None => self.folder.path().with_added_extension("pt"),
+        }
+    }
+
+    /// Checks the request and fetches any base model. What it gives then fills an empty folder, and gives notes.
+    pub fn prepare(
+        &self,
+        request: ArtifactRequest,
+        is_portable: bool,
+    ) -> Result<impl FnOnce(&Path, &Meter) -> Result<Vec<String>>> {
+        let (Self { folder: run, name, recipe, step }, place) = (self, self.folder.path());
+        let request = ArtifactRequest { experiment: Some(name.clone()), step: *step, ..request };
+        request.check().map_err(|error| anyhow!("--{error}")).bad_input()?;
+        let (paths, wanted): (Vec<_>, _) =
+            (RunFile::paths_in(place)?.into_iter().map(|(path, _)| path).collect(), Wanted::of(&request));
+        needed_files(&request, recipe, &paths).with_context(|| place.display().to_string()).bad_input()?;
+        let found = match wanted {
+            Wanted::Nothing => Ok(None),
+            Wanted::Trained(need) => models::find(place, need).map(Some),
+            Wanted::Start => models::of_recipe(recipe, Some(run), Need::Weights),
+        };
+        let published = read_optional_json(&place.join(RunFolder::PUBLICATION))?;
+        Ok(move |folder: &Path, meter: &Meter| {
+            let (request, published, datasets) = (&request, published.as_ref(), &Default::default());
+            RunExport { run, recipe, name, request, is_portable, published, datasets }.write(
+                found.bad_input(),
+                folder,
+                meter,
+            )
+        })
+    }
 }

@@ -6,13 +6,19 @@ mod engine;
 mod evaluate;
 mod export;
 mod import_config;
+mod import_run;
 mod models;
+mod output;
+mod package;
 mod progress;
+mod publish;
 mod remote;
+mod script;
 mod serve;
 mod sweep;
 mod train;
 mod up;
+mod weights;
 
 use std::{io::ErrorKind, process::ExitCode};
 
@@ -44,10 +50,23 @@ enum Command {
     Sweep(sweep::Arguments),
     /// Print an H2O LLM Studio cfg.yaml as a recipe
     ImportConfig(import_config::Arguments),
+    /// Make a finished run of an H2O LLM Studio experiment's folder
+    ImportRun(import_run::Arguments),
     /// Stream an answer from a run or a model, or talk with it
     Chat(chat::Arguments),
-    /// Write a run's model for Transformers or PEFT, or its training as a Python script or notebook
+    /// Write a run's model for Transformers, PEFT or llama.cpp; its predictions or logs; or its training as Python
     Export(export::Arguments),
+    /// Send a run's model, or any other files, to the Hugging Face Hub
+    Publish(publish::Arguments),
+    /// Turn a PyTorch checkpoint into safetensors, without running its pickle
+    Convert(weights::Convert),
+    /// Rescale a LoRA file, or strip its text encoders
+    #[command(subcommand)]
+    Lora(weights::Lora),
+    /// Print the tensors and metadata of a safetensors, PyTorch or GGUF file
+    Inspect { file: std::path::PathBuf },
+    /// Turn training checkpoints into torch.package archives
+    Package(package::Arguments),
     /// Look at data as Luthier reads it
     #[command(subcommand)]
     Data(data::Command),
@@ -71,6 +90,12 @@ fn main() -> ExitCode {
         Command::ImportConfig(arguments) => import_config::run(&arguments, json).map(|()| ExitCode::SUCCESS),
         Command::Chat(arguments) => chat::run(arguments, json),
         Command::Export(arguments) => export::run(&arguments, json).map(|()| ExitCode::SUCCESS),
+        Command::ImportRun(arguments) => import_run::run(&arguments, json).map(|()| ExitCode::SUCCESS),
+        Command::Publish(arguments) => publish::run(arguments, json).map(|()| ExitCode::SUCCESS),
+        Command::Convert(arguments) => weights::convert(arguments, json).map(|()| ExitCode::SUCCESS),
+        Command::Lora(command) => weights::lora(command, json).map(|()| ExitCode::SUCCESS),
+        Command::Inspect { file } => weights::inspect(&file, json).map(|()| ExitCode::SUCCESS),
+        Command::Package(arguments) => package::run(&arguments, json),
         Command::Data(command) => data::run(command, json).map(|()| ExitCode::SUCCESS),
         Command::Up(arguments) => block_on(up::run(arguments, json)).map(|()| ExitCode::SUCCESS),
         Command::Remote(command) => block_on(remote::run(command, json)),
@@ -84,8 +109,17 @@ fn main() -> ExitCode {
         }
         let Failure { message, fault } = Failure::from(&error);
         progress::log(&format!("error: {message}"));
-        if fault == Fault::Input { BAD_INPUT.into() } else { ExitCode::FAILURE }
+        progress::clear();
+        exit_code_of(fault)
     })
+}
+
+fn exit_code_of(fault: Fault) -> ExitCode {
+    match fault {
+        _ if output::is_interrupted() => INTERRUPTED.into(),
+        Fault::Input => BAD_INPUT.into(),
+        _ => ExitCode::FAILURE,
+    }
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

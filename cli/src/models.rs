@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use luthier_exports::H2oRun;
 use luthier_fetch::{Need, Whole};
 use luthier_protocol::{RunFolder, Status};
 use luthier_recipe::Recipe;
@@ -26,11 +27,25 @@ pub fn find(name: &Path, need: Need) -> Result<Whole> {
         "{} is on a server; get it with `luthier experiments download`",
         name.display()
     );
-    find(&trained_folder(name)?.to_string_lossy())?.with_base(find)
+    ensure_not_h2o(name)?;
+    let model = find(&trained_folder(name)?.to_string_lossy())?;
+    let base = model.base_reference()?.map(|reference| find(&reference));
+    model.with_base(base)
+}
+
+pub fn ensure_not_h2o(folder: &Path) -> Result<()> {
+    let is_h2o =
+        H2oRun::is_at(folder) && !folder.join("config.json").exists() && !folder.join("adapter_config.json").exists();
+    ensure!(
+        !is_h2o,
+        "{0} is H2O LLM Studio's; make a run of it with `luthier import-run {0} --output DIR`",
+        folder.display()
+    );
+    Ok(())
 }
 
 /// A run's `model/`; any other name as it is.
-pub fn trained_folder(name: &Path) -> Result<PathBuf> {
+fn trained_folder(name: &Path) -> Result<PathBuf> {
     let run = RunFolder::new(name);
     if run.manifest()?.is_none() {
         return Ok(name.into());

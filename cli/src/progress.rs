@@ -9,7 +9,7 @@ use std::{
 use comfy_table::{Table, presets};
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use luthier_fetch::Download;
-use luthier_protocol::{Event, describe_evaluation};
+use luthier_protocol::{Event, JobProgress, describe_evaluation};
 
 /// Without a terminal there is no bar, and a line is logged this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -57,6 +57,31 @@ pub fn download_display() -> impl Fn(Download) + Send + Sync {
             current.get_or_insert_with(begin).set_position(bytes);
         }
     }
+}
+
+/// The bar of a job's current stage.
+#[derive(Default)]
+pub struct JobDisplay(Option<ProgressBar>);
+
+impl JobDisplay {
+    pub fn show(&mut self, progress: Option<JobProgress>) {
+        let JobProgress { stage, bytes, total_bytes } = progress.unwrap_or_default();
+        let is_over = stage.is_empty() || total_bytes.is_some_and(|total| bytes >= total);
+        self.0.take_if(|bar| is_over || bar.message() != stage || bar.length() != total_bytes.or(Some(0)));
+        if !is_over {
+            let template =
+                if total_bytes.is_some() { "{msg} [{bar:30}] {bytes}/{total_bytes}" } else { "{spinner} {msg}" };
+            let bar =
+                self.0.get_or_insert_with(|| bar(total_bytes.unwrap_or(0), template).with_message(printable(&stage)));
+            bar.set_position(bytes);
+            bar.tick();
+        }
+    }
+}
+
+/// Before a result is printed.
+pub fn clear() {
+    let _ = BARS.clear();
 }
 
 pub struct RowCounter {

@@ -6,8 +6,12 @@ use anyhow::Result;
 use clap::Subcommand;
 use luthier_gateway::Services;
 
-const SERVICES: Services =
-    Services { experiments: luthier_experiments::public_routes, datasets: luthier_datasets::public_routes };
+const SERVICES: Services = Services {
+    experiments: luthier_experiments::public_routes,
+    datasets: luthier_datasets::public_routes,
+    artifacts: luthier_artifacts::public_routes,
+    hub: luthier_hub::public_routes,
+};
 
 #[derive(Subcommand)]
 pub enum Service {
@@ -17,6 +21,10 @@ pub enum Service {
     Experiments(luthier_experiments::Settings),
     /// Data files
     Datasets(luthier_datasets::Settings),
+    /// Exports, conversions and packages
+    Artifacts(luthier_artifacts::Settings),
+    /// Base models from the Hub, and publications to it
+    Hub(luthier_hub::Settings),
     /// A worker that trains on this machine's devices
     Trainer(luthier_trainer::Settings),
 }
@@ -29,10 +37,12 @@ pub fn run(service: Service) -> Result<()> {
             Service::Gateway(settings) => luthier_gateway::run(settings, SERVICES).await,
             Service::Experiments(settings) => luthier_experiments::run(settings).await,
             Service::Datasets(settings) => luthier_datasets::run(settings).await,
+            Service::Artifacts(settings) => luthier_artifacts::run(settings).await,
+            Service::Hub(settings) => luthier_hub::run(settings).await,
             Service::Trainer(settings) => luthier_trainer::run(settings).await,
         }
     });
-    // Dropping it would wait for a model's download, which cannot be interrupted.
+    // Dropping it would wait for a job's threads, whose work another replica takes up.
     std::mem::forget(system);
     outcome
 }

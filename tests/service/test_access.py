@@ -82,7 +82,7 @@ def test_a_revoked_key_loses_even_its_open_stream(api, runs):
     assert api.http.delete(f"keys/{last['id']}").status_code == 409
 
 
-def test_one_project_s_key_reaches_nothing_of_another_s(shared, api, runs, receiver):
+def test_one_project_s_key_reaches_nothing_of_another_s(shared, api, runs, receiver, model):
     experiment = api.get(f"experiments/{runs.finish()}")
     waiting = experiment["recipe"] | {"resources": {"worker": "absent"}}
     owned = {
@@ -93,6 +93,10 @@ def test_one_project_s_key_reaches_nothing_of_another_s(shared, api, runs, recei
         "webhooks": api.post("webhooks", {"url": receiver.url})["id"],
         "secrets": api.http.put("secrets/hub", json={"value": "a"}).json()["id"],
     }
+    owned["artifacts"] = api.post("artifacts", {"kind": "card", "experiment": experiment["id"]})["id"]
+    owned["models"] = api.cli("models", "upload", model)[0]["id"]
+    owned["publications"] = api.post("publications", {"artifact": owned["artifacts"], "secret": "hub"})["id"]
+    api.post(f"publications/{owned['publications']}/cancel")
     before = {resource: api.items(resource) for resource in owned}
     for stranger in [shared.api.new_project(), shared.api]:
         stranger.http.headers["Luthier-Caller"] = f"admin {before['keys'][0]['project']}"

@@ -163,7 +163,14 @@ def test_outside_servers_are_used_with_verified_tls(start, project, tmp_path, se
     }
     try:
         with Cluster(tmp_path / "team", env=settings | urls | {"LUTHIER_CA_FILE": str(tmp_path / "ca.pem")}) as cluster:
-            assert cluster.running()["processes"].keys() == {"gateway", "experiments", "datasets", "trainer"}
+            assert cluster.running()["processes"].keys() == {
+                "gateway",
+                "experiments",
+                "datasets",
+                "artifacts",
+                "hub",
+                "trainer",
+            }
             Runs(cluster.api, project).finish()
             until(lambda: httpx.get(f"{cluster.api.url}/readyz").json()["checks"]["nats"])
             del cluster.env["LUTHIER_CA_FILE"]

@@ -304,6 +304,7 @@ fn describe(experiment: &Experiment) -> String {
         ("status", experiment.status.to_string()),
         ("reason", or_blank(&experiment.reason)),
         ("error", or_blank(&experiment.error)),
+        ("published", or_blank(&experiment.published.as_ref().map(|published| &published.url))),
         ("priority", experiment.priority.to_string()),
         ("step", steps(experiment)),
         ("time left", time_left(experiment)),

@@ -5,24 +5,16 @@ use std::{collections::HashMap, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use luthier_api::{
     Client, Content, Dataset, DatasetFile, DatasetImport, DatasetQuery, DatasetStatus, IDEMPOTENCY_KEY,
-    ReadingDocument, Transfer, dataset_hash, hash_file, new_token,
+    ReadingDocument, dataset_hash, hash_file, new_token,
 };
 use luthier_protocol::BadInput;
 use luthier_recipe::{Place, Reading};
 use luthier_tables::{DataFile, Input, Insight, Stored, arrange, gather};
-use reqwest::{
-    Method,
-    multipart::{Form, Part},
-};
+use reqwest::{Method, multipart::Form};
 use serde_json::json;
 
 use super::{size, transfer_bar};
 use crate::progress::{bar, log};
-
-/// Opens the file only when its turn comes, so that thousands need no more handles than one.
-pub fn file_part(path: &Path, name: &str, bytes: u64, on_transfer: &Transfer) -> Part {
-    Part::stream_with_length(Client::file_body(path, bytes, on_transfer.clone()), bytes).file_name(name.to_owned())
-}
 
 /// Sends a local place's files, unless the project has that dataset already.
 pub async fn upload(client: &Client, place: &Place, reading: &Reading, name: Option<String>) -> Result<Dataset> {
@@ -67,7 +59,7 @@ pub async fn upload(client: &Client, place: &Place, reading: &Reading, name: Opt
         progress.reset();
         let mut form = Form::new().text("name", name.clone()).text("reading", json!(reading).to_string());
         for (Stored { name, path }, field) in files.iter().flat_map(|file| file.stored().zip(["file", "target"])) {
-            form = form.part(field, file_part(path, name, contents[path].bytes as u64, &on_transfer));
+            form = form.part(field, Client::file_part(path, name, contents[path].bytes as u64, &on_transfer));
         }
         client.exchange(client.request(Method::POST, &["datasets"]).header(IDEMPOTENCY_KEY, &key).multipart(form)).await
     };

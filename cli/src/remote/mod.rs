@@ -1,9 +1,12 @@
 //! The commands that talk with a server.
 
 mod access;
+mod artifacts;
 mod datasets;
 mod experiments;
+mod hub;
 mod importing;
+mod jobs;
 mod results;
 mod runs;
 mod submit;
@@ -12,6 +15,7 @@ mod sweeps;
 use std::{
     env,
     io::{self, Write},
+    path::Path,
     process::ExitCode,
     sync::Arc,
     time::Duration,
@@ -21,7 +25,9 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use indicatif::ProgressBar;
 use jiff::{Timestamp, tz::TimeZone};
-use luthier_api::{Client, Problem, Transfer};
+use luthier_api::{
+    ArtifactRequest, Client, HUB_UNAVAILABLE, Problem, Publication, PublicationRequest, Published, Transfer,
+};
 use luthier_protocol::BadInput;
 use serde::Serialize;
 
@@ -46,6 +52,15 @@ pub enum Command {
     /// Upload, import, inspect and manage datasets
     #[command(subcommand)]
     Datasets(Box<datasets::Command>),
+    /// Export, convert and package on the server, and download the results
+    #[command(subcommand)]
+    Artifacts(artifacts::Command),
+    /// Manage the base models that the server holds
+    #[command(subcommand)]
+    Models(hub::Models),
+    /// Follow what the server publishes to the Hub
+    #[command(subcommand)]
+    Publications(hub::Publications),
     /// List the workers' devices
     Workers,
     /// Manage API keys
@@ -85,14 +100,34 @@ pub async fn run(command: Command, json: bool) -> Result<ExitCode> {
         Command::Experiments(command) => experiments::run(&server, command).await,
         Command::Sweeps(command) => sweeps::run(&server, command).await.map(|()| ExitCode::SUCCESS),
         Command::Datasets(command) => datasets::run(&server, *command).await.map(|()| ExitCode::SUCCESS),
+        Command::Artifacts(command) => artifacts::run(&server, command).await.map(|()| ExitCode::SUCCESS),
+        Command::Models(command) => hub::models(&server, command).await.map(|()| ExitCode::SUCCESS),
+        Command::Publications(command) => hub::publications(&server, command).await.map(|()| ExitCode::SUCCESS),
         Command::Workers => access::workers(&server).await.map(|()| ExitCode::SUCCESS),
         Command::Keys(command) => access::keys(&server, command).await.map(|()| ExitCode::SUCCESS),
         Command::Projects(command) => access::projects(&server, command).await.map(|()| ExitCode::SUCCESS),
         Command::Secrets(command) => access::secrets(&server, command).await.map(|()| ExitCode::SUCCESS),
         Command::Webhooks(command) => access::webhooks(&server, command).await.map(|()| ExitCode::SUCCESS),
     };
+    blamed(outcome)
+}
+
+pub async fn export(request: &ArtifactRequest, output: &Path, json: bool) -> Result<()> {
+    blamed(artifacts::make(&Server { client: connect().bad_input()?, json }, request, Some(output)).await)
+}
+
+pub async fn publish(request: PublicationRequest) -> Result<Published> {
+    let client = connect().bad_input()?;
+    let publication: Publication =
+        jobs::wait(&client, "publications", blamed(client.post(&["publications"], &request).await)?).await?;
+    publication.published.context("the server names no repository")
+}
+
+/// What the server refuses is bad input.
+fn blamed<T>(outcome: Result<T>) -> Result<T> {
     let is_refusal = |error: &anyhow::Error| {
-        error.downcast_ref::<Problem>().is_some_and(|problem| problem.status < 500) && !Client::is_outage(error)
+        error.downcast_ref::<Problem>().is_some_and(|problem| problem.status < 500 && problem.status != HUB_UNAVAILABLE)
+            && !Client::is_outage(error)
     };
     if outcome.as_ref().is_err_and(is_refusal) { outcome.bad_input() } else { outcome }
 }
@@ -116,6 +151,7 @@ struct Server {
 
 impl Server {
     fn print<T: Serialize>(&self, item: &T, describe: impl FnOnce(&T) -> String) -> Result<()> {
+        crate::progress::clear();
         Ok(writeln!(
             io::stdout(),
             "{}",

@@ -2,15 +2,13 @@
 
 use std::{fs, io::Write, path::Path};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use luthier_api::{
-    Client, Experiment, FileQuery, IDEMPOTENCY_KEY, Page, RunFile, ScriptFormat, ScriptQuery, SubmitOptions, new_token,
-};
+use anyhow::{Context, Result, anyhow};
+use luthier_api::{Client, Experiment, Page, RunFile, ScriptFormat, ScriptQuery, SubmitOptions, new_token};
 use luthier_protocol::{BadInput, Checkpoints, RunFolder, atomic};
-use reqwest::{Method, multipart::Form};
+use reqwest::Method;
 
-use super::{datasets::ensure_new, importing::file_part, submit::make_datasets, transfer_bar};
-use crate::progress::log;
+use super::{datasets::ensure_new, submit::make_datasets};
+use crate::{output::meter, progress::log};
 
 pub async fn upload(client: &Client, folder: &Path, options: SubmitOptions) -> Result<Experiment> {
     let run = RunFolder::new(folder);
@@ -31,20 +29,7 @@ pub async fn upload(client: &Client, folder: &Path, options: SubmitOptions) -> R
         Some(path) => log(&format!("warning: {path} is gone, so the experiment cannot be resumed or extended")),
         None => make_datasets(client, &mut document, options.secret.as_deref()).await?,
     }
-    let sized = |(path, file): (String, _)| Ok((path, fs::metadata(&file)?.len(), file));
-    let files: Vec<(_, _, std::path::PathBuf)> =
-        RunFile::paths_in(folder)?.into_iter().map(sized).collect::<Result<_>>()?;
-    let (key, (progress, on_transfer)) = (new_token(), transfer_bar(files.iter().map(|(_, bytes, _)| bytes).sum(), ""));
-    let send = async || {
-        progress.reset();
-        let mut form = Form::new().text("recipe", document.to_string());
-        for (path, bytes, file) in &files {
-            form = form.part("file", file_part(file, path, *bytes, &on_transfer));
-        }
-        let request = client.request(Method::POST, &["experiments", "import"]).query(&options);
-        client.exchange(request.header(IDEMPOTENCY_KEY, &key).multipart(form)).await
-    };
-    client.persist(send).await
+    client.upload_run(folder, &document, &options, &new_token(), meter()).await
 }
 
 pub async fn download(client: &Client, id: &str, output: &Path, with_checkpoints: bool) -> Result<()> {
@@ -54,14 +39,10 @@ pub async fn download(client: &Client, id: &str, output: &Path, with_checkpoints
     }
     files.retain(|file| with_checkpoints || Checkpoints::step_of(&file.path).is_none());
     let bytes = files.iter().map(|file| file.bytes).sum();
-    let (aside, (_progress, on_transfer)) =
-        (atomic::Aside::begin(ensure_new(output, bytes)?)?, transfer_bar(bytes as u64, id));
-    for RunFile { path, bytes, hash } in files {
-        ensure!(RunFile::is_plain(&path), "the server names a file outside the run: {path}");
-        let target = aside.path().join(&path);
-        fs::create_dir_all(target.parent().unwrap_or(&target))?;
-        let request = client.request(Method::GET, &["experiments", id, "file"]).query(&FileQuery { path });
-        let downloaded = client.download(request, &target, bytes, &hash, &on_transfer).await;
+    let aside = atomic::Aside::begin(ensure_new(output, bytes)?)?;
+    meter().begin("downloading", bytes as u64);
+    for file in &files {
+        let downloaded = client.download_into(&["experiments", id, "file"], file, aside.path(), meter()).await;
         downloaded.context("cannot download the run; one that is running may have saved again meanwhile")?;
     }
     aside.publish()

@@ -93,7 +93,7 @@ struct Platform {
     /// Each needs only those before it.
     processes: Vec<Process>,
     url: String,
-    /// Where the gateway and the worker say whether they are ready.
+    /// Where the services say whether they are ready.
     probes: Vec<Client>,
     connections: serde_json::Value,
     _sockets: Option<tempfile::TempDir>,
@@ -110,8 +110,9 @@ impl Platform {
         for folder in &arguments.allow_folder {
             std::fs::read_dir(folder).with_context(|| format!("--allow-folder {folder}")).bad_input()?;
         }
-        let (gateway, experiments, datasets, trainer) =
-            (free_address(arguments.host, arguments.port)?, private()?, private()?, private()?);
+        let (gateway, trainer) = (free_address(arguments.host, arguments.port)?, private()?);
+        let inner =
+            [("datasets", private()?), ("experiments", private()?), ("artifacts", private()?), ("hub", private()?)];
         let reachable =
             if gateway.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, gateway.port()).into() } else { gateway };
         let url = format!("http://{reachable}");
@@ -136,32 +137,40 @@ impl Platform {
             ("LUTHIER_API_KEY", home.secret("LUTHIER_API_KEY", Home::ADMIN_KEY)?),
             ("LUTHIER_WORKER_TOKEN", home.secret("LUTHIER_WORKER_TOKEN", "worker.token")?),
             ("LUTHIER_URL", url.clone()),
-            ("LUTHIER_EXPERIMENTS_URL", format!("http://{experiments}")),
-            ("LUTHIER_DATASETS_URL", format!("http://{datasets}")),
             ("LUTHIER_CACHE_DIR", place("cache")),
             ("LUTHIER_WORKER_DIR", place("worker")),
             ("LUTHIER_ALLOW_FOLDER", arguments.allow_folder.join(",")),
             ("LUTHIER_ALLOW_NETWORK", arguments.allow_network.join(",")),
         ];
-        let mut probes = vec![Client::new(&url, "", Duration::ZERO)?];
+        let mut probes = Vec::new();
         let worker = (!arguments.no_worker).then_some(("trainer", trainer));
-        for (name, address) in
-            [("datasets", datasets), ("experiments", experiments), ("gateway", gateway)].into_iter().chain(worker)
-        {
+        for (name, address) in inner.into_iter().chain([("gateway", gateway)]).chain(worker) {
             let mut command = tied_command(&env::current_exe()?, "KILL", None);
             command.args(["serve", name]).env("LUTHIER_LISTEN", address.to_string());
             command.envs(settings.iter().filter(|(_, value)| !value.is_empty()).cloned());
+            command.envs(
+                inner.map(|(name, address)| {
+                    (format!("LUTHIER_{}_URL", name.to_uppercase()), format!("http://{address}"))
+                }),
+            );
+            if name == "artifacts" {
+                // The others keep theirs small, and would evict its base models.
+                command.env("LUTHIER_CACHE_DIR", place("artifacts"));
+            }
+            probes.push(Client::new(
+                &format!("http://{}", if name == "gateway" { reachable } else { address }),
+                "",
+                Duration::ZERO,
+            )?);
             if name == "trainer" {
                 let names = env::vars_os().map(|(name, _)| name).chain(CREDENTIALS.map(Into::into));
                 let secret_names =
                     names.filter(|name| CREDENTIALS.iter().any(|start| name.to_string_lossy().starts_with(start)));
                 secret_names.for_each(|name| _ = command.env_remove(name));
-                probes.push(Client::new(&format!("http://{trainer}"), "", Duration::ZERO)?);
             }
             processes.push(Process::new(name, command, Signal::TERM, home)?);
         }
-        let services =
-            json!({"datasets": datasets, "experiments": experiments, "trainer": worker.map(|(_, address)| address)});
+        let services = json!(std::collections::BTreeMap::from_iter(inner.into_iter().chain(worker)));
         let connections = json!({"url": url, "database_url": database_url, "nats_url": nats_url, "services": services});
         Ok(Self { processes, url, probes, connections, _sockets: sockets })
     }

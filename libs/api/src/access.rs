@@ -105,7 +105,11 @@ pub struct CloudEvent {
     pub data: serde_json::Value,
 }
 
-pub const EVENT_TYPES: [&str; 11] = [
+pub const EVENT_TYPES: [&str; 21] = [
+    "luthier.artifact.ready",
+    "luthier.artifact.failed",
+    "luthier.artifact.cancelled",
+    "luthier.artifact.deleted",
     "luthier.dataset.ready",
     "luthier.dataset.failed",
     "luthier.dataset.deleted",
@@ -117,4 +121,10 @@ pub const EVENT_TYPES: [&str; 11] = [
     "luthier.experiment.failed",
     "luthier.experiment.cancelled",
     "luthier.experiment.deleted",
+    "luthier.model.ready",
+    "luthier.model.failed",
+    "luthier.model.deleted",
+    "luthier.publication.ready",
+    "luthier.publication.failed",
+    "luthier.publication.cancelled",
 ];

@@ -58,11 +58,21 @@ impl Client {
             // Loading the system's certificates would take longer than most requests.
             http = http.tls_certs_only([]);
         }
-        let client =
-            Self { http: http.build()?, url, headers: HeaderMap::new(), patience, has_answered: Arc::default() };
+        Self::over(http.build()?, url, key, patience)
+    }
+
+    pub fn over(http: reqwest::Client, url: Url, key: &str, patience: Duration) -> Result<Self> {
+        let client = Self { http, url, headers: HeaderMap::new(), patience, has_answered: Arc::default() };
         client
             .with_header("authorization", &format!("Bearer {}", key.trim()))
             .context("the key has characters that no key has")
+    }
+
+    /// With paths that start one step further in.
+    pub fn within(&self, part: &str) -> Self {
+        let mut client = self.clone();
+        client.url.path_segments_mut().iter_mut().for_each(|segments| _ = segments.pop_if_empty().push(part));
+        client
     }
 
     pub fn with_header(&self, name: &'static str, value: &str) -> Result<Self> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Binary, FieldError, Problem, common::words};
+use crate::{Binary, FieldError, Problem, Published, common::words};
 
 words! {
     Status {
@@ -64,9 +64,19 @@ pub struct Experiment {
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
     pub summary: Option<Summary>,
+    /// Where its model was last published.
+    pub published: Option<Published>,
     /// Left out of lists. Once the run has saved, every default is filled in and the model is pinned.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recipe: Option<RecipeDocument>,
+}
+
+/// What else its exports need. It is no part of the public API.
+#[derive(Serialize, Deserialize)]
+pub struct ExperimentContext {
+    pub secret: Option<String>,
+    /// Names, by id.
+    pub datasets: std::collections::BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]

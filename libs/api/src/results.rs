@@ -145,7 +145,7 @@ pub struct Setting {
     pub values: Vec<Value>,
 }
 
-/// A file of the run folder.
+/// A file of a run, an artifact or a model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RunFile {
     pub path: String,
@@ -165,11 +165,20 @@ impl RunFile {
         path.len() <= 200 && path.split('/').all(is_name)
     }
 
+    /// As [`Self::is_plain`], for names that people chose.
+    pub fn is_inside(path: &str) -> bool {
+        let is_name =
+            |name: &str| (1..=255).contains(&name.len()) && !name.starts_with('.') && !name.contains(char::is_control);
+        path.split('/').all(is_name)
+    }
+
     /// The files of a run folder that Luthier wrote and still needs, each with its path within it.
     pub fn paths_in(folder: &Path) -> anyhow::Result<Vec<(String, PathBuf)>> {
         let named = [RunFolder::SUMMARY, RunFolder::PREDICTIONS, RunFolder::CONFUSION];
         let is_kept = |path: &str| {
-            Self::is_state(path) || named.contains(&path) || Self::is_in(path, &["model", RunFolder::TENSORBOARD])
+            Self::is_state(path)
+                || named.contains(&path)
+                || Self::is_in(path, &["model", RunFolder::FORMAT, RunFolder::TENSORBOARD])
         };
         let mut files = Vec::new();
         for entry in WalkDir::new(folder).max_depth(3).sort_by_file_name() {

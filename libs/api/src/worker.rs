@@ -30,7 +30,6 @@ pub struct Assignment {
     pub experiment: String,
     pub project: String,
     pub recipe: Value,
-    pub hub_token: Option<String>,
     /// For the judge and the tracker that the recipe asks for.
     pub credentials: std::collections::BTreeMap<String, String>,
     /// Each dataset's files, by its id.

@@ -22,7 +22,7 @@ pub use layout::{
     BlockLayout, CrossLayout, Expansion, Layout, LinearLayout, NormLayout, Projections, StackLayout, TensorLayout,
 };
 pub use memory::{Footprint, Workload, most_logits};
-pub use rope::Rope;
+pub use rope::{Rope, Scaling};
 
 /// The values of a quantised weight that share a scale.
 pub const BLOCK: usize = 64;

@@ -14,6 +14,21 @@ pub struct Rope {
     pub amplitude: f64,
     /// The positions that it serves.
     pub(crate) context: usize,
+    /// What the frequencies were made from, for formats that make them again.
+    pub theta: f64,
+    pub scaling: Scaling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scaling {
+    None,
+    Linear(f64),
+    /// With the usual values for its other settings.
+    Yarn {
+        factor: f64,
+        trained_context: usize,
+    },
+    Other,
 }
 
 impl Rope {
@@ -55,11 +70,9 @@ impl Rope {
         let plain = (0..head_width / 2).map(|pair| theta.powf(-2.0 * pair as f64 / head_width as f64));
         let (mut amplitude, mut divisors) = (1.0, vec![1.0; head_width / 2]);
 
+        let kind = keys.or("rope_type", keys.or("type", "default".to_owned())?)?;
         // Each scaling slows a share of each frequency by `factor`.
-        let (factor, slowed): (f64, Vec<f64>) = match keys
-            .or("rope_type", keys.or("type", "default".to_owned())?)?
-            .as_str()
-        {
+        let (factor, slowed): (f64, Vec<f64>) = match kind.as_str() {
             "default" => (1.0, vec![0.0; head_width / 2]),
             "linear" => (keys.required("factor")?, vec![1.0; head_width / 2]),
             "llama3" => {
@@ -107,7 +120,17 @@ impl Rope {
             frequencies.iter().all(|frequency| frequency.is_finite()),
             "the RoPE parameters give no finite frequencies"
         );
-        Ok(Self { frequencies, amplitude, context })
+        let has_usual_ramp =
+            [keys.or("beta_fast", 32.0)?, keys.or("beta_slow", 1.0)?] == [32.0, 1.0] && keys.or("truncate", true)?;
+        let scaling = match kind.as_str() {
+            "default" => Scaling::None,
+            "linear" => Scaling::Linear(factor),
+            "yarn" if has_usual_ramp && (amplitude - 1.0 - 0.1 * factor.ln()).abs() < 1e-6 => {
+                Scaling::Yarn { factor, trained_context: trained_context as usize }
+            }
+            _ => Scaling::Other,
+        };
+        Ok(Self { frequencies, amplitude, context, theta, scaling })
     }
 }
 

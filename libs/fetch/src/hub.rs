@@ -11,21 +11,19 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::{
     HFClient, HFError, HFRepository, RepoTypeModel,
     progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler},
 };
 use luthier_arch::{ModelConfig, read_json};
-use luthier_protocol::model_files::{self, SENTENCEPIECE, SETTINGS, TOKENIZER};
+use luthier_protocol::model_files::{self, CARD, SENTENCEPIECE, SETTINGS, TOKENIZER, WEIGHTS, index_of};
 use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::Need;
 
 const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// How long the Hub may take to name a revision's commit, with and without a cached copy to fall back on.
@@ -45,23 +43,76 @@ pub struct Access {
     pub token: Option<String>,
 }
 
+impl Access {
+    /// Where a commit's files lie within the cache `root`.
+    pub fn snapshot(root: &Path, id: &str, commit: &str) -> PathBuf {
+        cache_entry(root, id).join("snapshots").join(commit)
+    }
+}
+
 /// The folder within a cache that holds every revision of a model.
-pub fn cache_entry(id: &str) -> String {
-    format!("models--{}", id.replace('/', "--"))
+fn cache_entry(root: &Path, id: &str) -> PathBuf {
+    root.join(format!("models--{}", id.replace('/', "--")))
+}
+
+/// Without `access`, the user's own cache and token serve.
+fn repository(id: &str, access: Option<Access>) -> Result<HFRepository<RepoTypeModel>> {
+    // Given no token, the client would use the machine's own. One that fits in no header is never sent.
+    let client = access.into_iter().fold(HFClient::builder(), |client, Access { cache, token }| {
+        client.cache_dir(cache).token(token.unwrap_or("\n".into()))
+    });
+    let (owner, name) = hf_hub::split_id(id);
+    Ok(client.build()?.model(owner, name))
+}
+
+/// A revision's commit, and its files.
+async fn list(
+    repository: &HFRepository<RepoTypeModel>,
+    revision: &str,
+    patience: Duration,
+) -> Result<(String, BTreeSet<String>)> {
+    ensure!(!is_offline(), "it is not held here, and HF_HUB_OFFLINE is set");
+    let info = timeout(patience, repository.info().revision(revision.to_owned()).send()).await;
+    let info = info.map_err(|_| timed_out(format!("the Hub did not answer within {patience:?}")))?.map_err(explain)?;
+    let commit = info.sha.filter(|sha| is_commit(sha)).context("the Hub named no commit")?;
+    Ok((commit, info.siblings.into_iter().flatten().map(|file| file.rfilename).collect()))
+}
+
+/// For a server, whose caller is waiting.
+pub async fn commit_of(id: &str, revision: &str, token: Option<String>) -> Result<String> {
+    let listed = list(&repository(id, Some(Access { cache: env::temp_dir(), token }))?, revision, PATIENCE / 4).await;
+    Ok(listed.with_context(|| format!("cannot get the model `{id}`"))?.0)
+}
+
+/// For a server: fills [`Access::snapshot`] with the files that it lacks.
+pub async fn fetch_commit(
+    id: &str,
+    commit: &str,
+    access: Access,
+    need: Need,
+    on_download: impl Fn(Download) + Send + Sync + 'static,
+) -> Result<()> {
+    let (folder, repository) = (Access::snapshot(&access.cache, id, commit), repository(id, Some(access))?);
+    let fetch = async {
+        let (_, listed) = list(&repository, commit, PATIENCE).await?;
+        Source { repository, commit, folder: &folder, on_download: Arc::new(on_download) }
+            .download_model(&listed, need)
+            .await
+    };
+    fetch.await.with_context(|| format!("cannot get the model `{id}`"))
 }
 
 /// The snapshot's folder and its commit.
 pub fn fetch(
     id: &str,
     revision: &str,
-    access: Option<Access>,
     need: Need,
     on_download: impl Fn(Download) + Send + Sync + 'static,
 ) -> Result<(PathBuf, String)> {
-    let root = access.as_ref().map_or_else(hf_hub::resolve_cache_dir, |access| access.cache.clone());
-    let cache = root.join(cache_entry(id));
+    let root = hf_hub::resolve_cache_dir();
+    let cache = cache_entry(&root, id);
     let reference = cache.join("refs").join(revision);
-    let snapshot = |commit: &str| (cache.join("snapshots").join(commit), commit.to_owned());
+    let snapshot = |commit: &str| (Access::snapshot(&root, id, commit), commit.to_owned());
     let known_commit =
         if is_commit(revision) { Some(revision.to_owned()) } else { fs::read_to_string(&reference).ok() };
     let cached = known_commit.map(|commit| snapshot(commit.trim())).filter(|(folder, _)| is_whole(folder, need));
@@ -71,25 +122,15 @@ pub fn fetch(
 
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
-        let mut client = HFClient::builder().cache_dir(&root);
-        if let Some(Access { token, .. }) = access {
-            // Given none, the client would use the machine's own. One that fits in no header is never sent.
-            client = client.token(token.unwrap_or("\n".into()));
-        }
-        let client = client.build()?;
-        let (owner, name) = hf_hub::split_id(id);
-        let repository = client.model(owner, name);
-        let patience = if cached.is_some() { PATIENCE_WITH_CACHE } else { PATIENCE };
-        let info = match (timeout(patience, repository.info().revision(revision.to_owned()).send()).await, cached) {
-            (Ok(Ok(info)), _) => info,
-            (_, Some(cached)) => return Ok(cached),
-            (Ok(Err(error)), None) => return Err(explain(error)),
-            (Err(_), None) => bail!(timed_out(format!("the Hub did not answer within {PATIENCE:?}"))),
+        let (repository, patience) =
+            (repository(id, None)?, if cached.is_some() { PATIENCE_WITH_CACHE } else { PATIENCE });
+        let ((folder, commit), listed) = match list(&repository, revision, patience).await {
+            Ok((commit, listed)) => (snapshot(&commit), listed),
+            Err(error) => return cached.ok_or(error),
         };
-        let (folder, commit) = snapshot(&info.sha.filter(|sha| is_commit(sha)).context("the Hub named no commit")?);
-        let listed: BTreeSet<_> = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
-        let source = Source { repository, commit: &commit, on_download: Arc::new(on_download) };
-        source.download_model(&folder, &listed, need).await?;
+        Source { repository, commit: &commit, folder: &folder, on_download: Arc::new(on_download) }
+            .download_model(&listed, need)
+            .await?;
         if !is_commit(revision) && fs::read_to_string(&reference).ok().as_ref() != Some(&commit) {
             fs::create_dir_all(reference.parent().unwrap_or(&cache)).and_then(|()| fs::write(&reference, &commit))?;
         }
@@ -103,15 +144,17 @@ pub fn fetch(
 struct Source<'a> {
     repository: HFRepository<RepoTypeModel>,
     commit: &'a str,
+    folder: &'a Path,
     on_download: Arc<dyn Fn(Download) + Send + Sync>,
 }
 
 impl Source<'_> {
     /// The config comes first, so that an unsupported model is refused before its weights arrive. The weights come
     /// last, so that a snapshot that has them is whole.
-    async fn download_model(&self, folder: &Path, listed: &BTreeSet<String>, need: Need) -> Result<()> {
-        let with_weights = need == Need::Weights;
-        if listed.contains(ADAPTER_CONFIG) && !listed.contains(WEIGHTS) && !listed.contains(INDEX) {
+    async fn download_model(&self, listed: &BTreeSet<String>, need: Need) -> Result<()> {
+        let (folder, with_weights, weights) =
+            (self.folder, need == Need::Weights, weights_file(|name| listed.contains(name)));
+        if listed.contains(ADAPTER_CONFIG) && weights.is_none() {
             ensure!(listed.contains(ADAPTER_WEIGHTS), "it has no {ADAPTER_WEIGHTS}, and other formats are not read");
             let files = model_files::of_format()
                 .chain(["luthier.json", ADAPTER_CONFIG])
@@ -135,18 +178,20 @@ impl Source<'_> {
             "it has no {TOKENIZER}"
         );
         ensure!(
-            !with_weights || listed.contains(WEIGHTS) || listed.contains(INDEX),
-            "it has no safetensors weights, and other formats are not read; many such models have them in a pull request, \
-             as in ID@refs/pr/1, or Transformers' `save_pretrained` writes them"
+            !with_weights || weights.is_some(),
+            "it has no {}, and other formats are not read",
+            WEIGHTS.join(" or ")
         );
+        if need > Need::Tokenizer && listed.contains(CARD) {
+            // It is read only for the licence that it names.
+            let _ = self.download(CARD).await;
+        }
         let is_used = |file: &str| has_encoder || file == TOKENIZER || SETTINGS.contains(&file);
         for file in model_files::of_format().filter(|file| listed.contains(*file) && is_used(file)) {
             self.download(file).await?;
         }
-        if !with_weights {
-            return Ok(());
-        }
-        self.download(if listed.contains(WEIGHTS) { WEIGHTS } else { INDEX }).await?;
+        let Some(weights) = weights.filter(|_| with_weights) else { return Ok(()) };
+        self.download(&weights).await?;
         for shard in shards(folder)? {
             self.download(&shard).await?;
         }
@@ -154,6 +199,9 @@ impl Source<'_> {
     }
 
     async fn download(&self, file: &str) -> Result<()> {
+        if self.folder.join(file).exists() {
+            return Ok(());
+        }
         let watch = Arc::new(Watch {
             file: file.into(),
             on_download: self.on_download.clone(),
@@ -203,16 +251,22 @@ impl ProgressHandler for Watch {
     }
 }
 
+/// The file that has a model's weights, or lists its shards.
+fn weights_file(is_there: impl Fn(&str) -> bool) -> Option<String> {
+    WEIGHTS.into_iter().flat_map(|name| [name.into(), index_of(name)]).find(|name| is_there(name))
+}
+
 /// The weight files that the snapshot's index names, unless it has one file for all.
 fn shards(folder: &Path) -> Result<BTreeSet<String>> {
-    if folder.join(WEIGHTS).exists() {
+    let file = weights_file(|name| folder.join(name).exists()).context("it has no weights")?;
+    if !file.ends_with(".json") {
         return Ok(BTreeSet::new());
     }
-    let index: Value = read_json(&folder.join(INDEX))?;
-    let names = index["weight_map"].as_object().with_context(|| format!("{INDEX} has no weight_map"))?.values();
+    let index: Value = read_json(&folder.join(&file))?;
+    let names = index["weight_map"].as_object().with_context(|| format!("{file} has no weight_map"))?.values();
     let plain_name = |name: &Value| name.as_str().filter(|name| !name.contains('/')).map(str::to_owned);
     names
-        .map(|name| plain_name(name).with_context(|| format!("{INDEX} names a shard outside the model: {name}")))
+        .map(|name| plain_name(name).with_context(|| format!("{file} names a shard outside the model: {name}")))
         .collect()
 }
 
@@ -230,9 +284,11 @@ fn is_commit(revision: &str) -> bool {
     [40, 64].contains(&revision.len()) && revision.chars().all(|c| c.is_ascii_hexdigit())
 }
 
+pub fn is_on(variable: &str) -> bool {
+    env::var(variable).is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+}
+
 fn is_offline() -> bool {
-    let is_on =
-        |name| env::var(name).is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
     is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE")
 }
 

@@ -1,8 +1,10 @@
-//! Finds a model: in a folder, in the standard Hugging Face cache, or on the Hub. `data` fetches datasets.
+//! Finds a model: in a folder, in the standard Hugging Face cache, or on the Hub. `data` fetches datasets, and
+//! `publish` sends to the Hub.
 
 pub mod data;
 mod hub;
 pub mod network;
+pub mod publish;
 mod server;
 
 use std::path::{Path, PathBuf};
@@ -12,7 +14,8 @@ use luthier_protocol::ModelFolders;
 use luthier_recipe::Recipe;
 use luthier_weights::AdapterConfig;
 
-pub use hub::{Download, is_transient};
+pub use hub::{Access, Download, commit_of, fetch_commit, is_transient};
+pub use luthier_api::Need;
 pub use network::Network;
 pub use server::{ServerModels, Source, allowed_path};
 
@@ -22,25 +25,6 @@ pub struct Model {
     pub pinned: String,
 }
 
-/// Which of a Hub model's files are fetched. Each includes those before it.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Need {
-    Tokenizer,
-    Config,
-    Weights,
-}
-
-impl Need {
-    /// As much of `self` as the recipe has use for.
-    pub fn within(self, recipe: &Recipe) -> Self {
-        match recipe.model.described() {
-            Some(_) => Self::Tokenizer,
-            None if recipe.pretrained => self,
-            None => Self::Config,
-        }
-    }
-}
-
 /// `reference` is a folder, or a Hub id with an optional `@REVISION`.
 pub fn find(reference: &str, need: Need, on_download: impl Fn(Download) + Send + Sync + 'static) -> Result<Model> {
     let path = Path::new(reference);
@@ -48,7 +32,9 @@ pub fn find(reference: &str, need: Need, on_download: impl Fn(Download) + Send +
         let folder = path.canonicalize()?;
         return Ok(Model { pinned: folder.to_string_lossy().into_owned(), folder });
     }
-    from_hub(reference, None, need, on_download)
+    let (id, revision) = hub_id(reference)?;
+    let (folder, commit) = hub::fetch(id, revision, need, on_download)?;
+    Ok(Model { folder, pinned: format!("{id}@{commit}") })
 }
 
 /// A model with all that it needs.
@@ -76,40 +62,31 @@ impl Whole {
 }
 
 impl Model {
-    /// For an adapter, `find` is asked for its base model.
-    pub fn with_base(self, find: impl FnOnce(&str) -> Result<Model>) -> Result<Whole> {
+    /// For an adapter, what to find as its base model.
+    pub fn base_reference(&self) -> Result<Option<String>> {
+        let config = AdapterConfig::read(&self.folder)?;
+        config
+            .map(|config| config.base_reference(&self.folder))
+            .transpose()
+            .with_context(|| format!("the base model of {}", self.pinned))
+    }
+
+    /// `base` is what became of the search for [`Self::base_reference`].
+    pub fn with_base(self, base: Option<Result<Model>>) -> Result<Whole> {
         let Self { folder, pinned } = self;
-        let Some(config) = AdapterConfig::read(&folder)? else {
-            return Ok(Whole { folders: folder.into(), base_name: pinned.clone(), pinned });
-        };
-        let hint = if config.extras.base_hash.is_some() {
-            " (if it has moved, repeat the train command with the new folder)"
-        } else {
-            ""
-        };
-        let base = config.base_reference(&folder).and_then(|reference| find(&reference));
+        let Some(base) = base else { return Ok(Whole { folders: folder.into(), base_name: pinned.clone(), pinned }) };
+        let is_in_folder = AdapterConfig::read(&folder)?.is_some_and(|config| config.extras.base_hash.is_some());
+        let hint = if is_in_folder { " (if it has moved, repeat the train command with the new folder)" } else { "" };
         let base = base.with_context(|| format!("the base model of {pinned}{hint}"))?;
         Ok(Whole { folders: ModelFolders { base: base.folder, adapter: Some(folder) }, pinned, base_name: base.pinned })
     }
 }
 
-/// Without `access`, the user's own cache and token serve.
-fn from_hub(
-    reference: &str,
-    access: Option<hub::Access>,
-    need: Need,
-    on_download: impl Fn(Download) + Send + Sync + 'static,
-) -> Result<Model> {
-    let (id, revision) = hub_id(reference)?;
-    let (folder, commit) = hub::fetch(id, revision, access, need, on_download)?;
-    Ok(Model { folder, pinned: format!("{id}@{commit}") })
-}
-
 /// A Hub reference's id and revision.
-fn hub_id(reference: &str) -> Result<(&str, &str)> {
+pub fn hub_id(reference: &str) -> Result<(&str, &str)> {
     let (id, revision) = luthier_recipe::split_revision(reference);
     let is_name = |part: &str| {
-        !part.is_empty()
+        (1..=96).contains(&part.len())
             && !part.starts_with(['.', '-'])
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
@@ -118,6 +95,9 @@ fn hub_id(reference: &str) -> Result<(&str, &str)> {
         "the model `{reference}` is neither a folder nor a Hub id"
     );
     let revision = revision.unwrap_or("main");
-    ensure!(revision.split('/').all(|part| !part.is_empty() && part != ".."), "`{revision}` is not a revision");
+    ensure!(
+        revision.len() <= 250 && revision.split('/').all(|part| !part.is_empty() && part != ".."),
+        "`{revision}` is not a revision"
+    );
     Ok((id, revision))
 }

@@ -1,14 +1,18 @@
-//! What a server reads for a caller: only allowed folders, and never with the machine's own token.
+//! What a server reads for a caller: allowed folders, and models that the hub service holds for the caller's project.
 
 use std::{
-    fs,
+    fs, io,
     path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
-use luthier_protocol::{Cache, Held, RunFolder};
+use anyhow::{Context, Result, bail, ensure};
+use luthier_api::{BaseModel, Client, HUB_UNAVAILABLE, JobStatus, ModelClaim, Problem, RunFile};
+use luthier_protocol::{Cache, Held, Meter, RunFolder, model_files};
+use luthier_recipe::Recipe;
 
-use crate::{Model, Need, Whole, from_hub, hub, hub_id};
+use crate::{Model, Need, Whole, hub_id};
 
 /// A model that a server has agreed to read for a caller.
 #[derive(Clone)]
@@ -44,68 +48,101 @@ impl Source {
         let is_allowed = fs::read_dir(&real).is_ok_and(|files| files.flatten().all(is_fit));
         is_allowed.then_some(Self::Folder(real)).with_context(|| refusal(reference.as_ref()))
     }
-
-    /// What a token fetched serves that project alone. No error quotes the token.
-    pub fn fetch(
-        &self,
-        cache: &Cache,
-        project: &str,
-        token: Option<&str>,
-        need: Need,
-    ) -> Result<(Model, Option<Held>)> {
-        let reference = match self {
-            Self::Folder(folder) => {
-                return Ok((Model { pinned: folder.to_string_lossy().into(), folder: folder.clone() }, None));
-            }
-            Self::Hub(reference) => reference,
-        };
-        let group = if token.is_some() { format!("private-{project}") } else { "public".into() };
-        let held = cache.hold(&group, &hub::cache_entry(hub_id(reference)?.0))?;
-        let access =
-            hub::Access { cache: held.folder.with_file_name(""), token: token.map(|token| token.trim().into()) };
-        let model = from_hub(reference, Some(access), need, drop).map_err(|error| {
-            let message =
-                token.iter().fold(format!("{error:#}"), |message, token| message.replace(token.trim(), "[secret]"));
-            if hub::is_transient(&error) { std::io::Error::other(message).into() } else { anyhow!(message) }
-        })?;
-        Ok((model, Some(held)))
-    }
 }
 
-/// Finds models for one project.
-#[derive(Clone)]
+/// Finds models for one project. Their files stay in the cache until this is dropped.
 pub struct ServerModels {
-    pub cache: Cache,
-    pub allowed: Vec<PathBuf>,
-    pub project: String,
-    pub token: Option<String>,
+    cache: Cache,
+    allowed: Vec<PathBuf>,
+    /// Reaches the hub service's `models`.
+    store: Client,
+    secret: Option<String>,
+    held: Vec<Held>,
+    pub meter: Arc<Meter>,
 }
 
 impl ServerModels {
-    /// The recipe's model or a new one's tokenizer, and the cache entries that hold it. `run` has the files of an earlier experiment.
-    pub fn find(
-        &self,
-        recipe: &luthier_recipe::Recipe,
-        run: &RunFolder,
-        need: Need,
-    ) -> Result<(Option<Whole>, Vec<Held>)> {
-        let Some(reference) = recipe.model.reference() else { return Ok((None, Vec::new())) };
-        let (mut held, allowed) = (Vec::new(), [&self.allowed[..], &[run.path().into()]].concat());
-        let mut find = |reference: &str| {
-            let source = match Source::new(reference, &allowed)? {
-                Source::Folder(run) if RunFolder::new(&run).is_run() => {
-                    Source::new(&RunFolder::new(run).model().to_string_lossy(), &allowed)?
-                }
-                source => source,
-            };
-            let (model, entry) =
-                source.fetch(&self.cache, &self.project, self.token.as_deref(), need.within(recipe))?;
-            held.extend(entry);
-            Ok(model)
-        };
+    /// `secret` names the one with the Hub token.
+    pub fn new(cache: &Cache, allowed: &[PathBuf], store: Client, secret: Option<&str>) -> Self {
+        Self {
+            cache: cache.clone(),
+            allowed: allowed.into(),
+            store,
+            secret: secret.map(Into::into),
+            held: Vec::new(),
+            meter: Arc::default(),
+        }
+    }
+
+    pub fn into_held(self) -> Vec<Held> {
+        self.held
+    }
+
+    /// The recipe's model, or a new one's tokenizer. `run` has the files of an earlier experiment.
+    pub async fn of_recipe(&mut self, recipe: &Recipe, run: &RunFolder, need: Need) -> Result<Option<Whole>> {
+        let Some(reference) = recipe.model.reference() else { return Ok(None) };
         let inherited = recipe.earlier_experiment().map(|_| run.inherited_model()).transpose()?;
-        let whole = find(&inherited.map_or(reference.to_owned(), |folder| folder.to_string_lossy().into()))?
-            .with_base(&mut find)?;
-        Ok((Some(whole), held))
+        let reference = inherited.map_or(reference.to_owned(), |folder| folder.to_string_lossy().into());
+        self.find_whole(&reference, run, need.within(recipe)).await.map(Some)
+    }
+
+    /// With any base model. Either may lie in `run`.
+    pub async fn find_whole(&mut self, reference: &str, run: &RunFolder, need: Need) -> Result<Whole> {
+        self.allowed.push(run.path().into());
+        let model = self.find(reference, need).await?;
+        let base = match model.base_reference()? {
+            Some(reference) => Some(self.find(&reference, need).await),
+            None => None,
+        };
+        model.with_base(base)
+    }
+
+    /// An `io::Error` is one that a later try may not meet.
+    pub async fn find(&mut self, reference: &str, need: Need) -> Result<Model> {
+        let source = match Source::new(reference, &self.allowed)? {
+            Source::Folder(run) if RunFolder::new(&run).is_run() => {
+                Source::new(&RunFolder::new(run).model().to_string_lossy(), &self.allowed)?
+            }
+            source => source,
+        };
+        match source {
+            Source::Folder(folder) => Ok(Model { pinned: folder.to_string_lossy().into(), folder }),
+            Source::Hub(reference) => {
+                self.download(&reference, need).await.map_err(|error| match error.downcast_ref::<Problem>() {
+                    Some(problem) if problem.status == HUB_UNAVAILABLE => io::Error::other(problem.to_string()).into(),
+                    _ => error,
+                })
+            }
+        }
+    }
+
+    async fn download(&mut self, reference: &str, need: Need) -> Result<Model> {
+        let claim = ModelClaim { model: reference.into(), need, secret: self.secret.clone(), holder: None };
+        let mut model: BaseModel = self.store.post(&["models", "claim"], &claim).await?;
+        self.meter.begin("waiting for the base model", 0);
+        while model.holds < Some(need) {
+            model = match (model.status, model.error) {
+                (_, Some(error)) => bail!(error),
+                (JobStatus::Working, _) => {
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                    self.store.get(&["models", &model.id], &()).await?
+                }
+                // Another caller's smaller request came after this one's failure.
+                _ => self.store.post(&["models", "claim"], &claim).await?,
+            };
+        }
+        ensure!(RunFile::is_plain(&model.id), "the hub service names no model");
+        let held = self.cache.hold("models", &model.id)?;
+        model.files.retain(|file| {
+            (need == Need::Weights || !model_files::is_weights(&file.path)) && !held.folder.join(&file.path).exists()
+        });
+        self.meter.begin("downloading the base model", model.files.iter().map(|file| file.bytes as u64).sum());
+        for file in &model.files {
+            self.store.download_into(&["models", &model.id, "file"], file, &held.folder, &self.meter).await?;
+        }
+        let (folder, cache) = (held.folder.clone(), self.cache.clone());
+        self.held.push(held);
+        tokio::task::spawn_blocking(move || cache.trim()).await??;
+        Ok(Model { folder, pinned: format!("{}@{}", model.name, model.commit) })
     }
 }

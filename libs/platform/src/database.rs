@@ -101,7 +101,7 @@ async fn migrate(client: Client, schema: &str, own: &[(&str, &str)]) -> Result<(
     Ok(())
 }
 
-type Values<'a> = &'a [&'a (dyn ToSql + Sync)];
+pub type Values<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// Statements that are prepared once for each connection.
 #[allow(async_fn_in_trait)]

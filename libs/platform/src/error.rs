@@ -6,7 +6,7 @@ use actix_web::{
     HttpResponse, ResponseError,
     http::{StatusCode, header},
 };
-use luthier_api::{FieldError, Problem};
+use luthier_api::{Client, FieldError, Problem};
 use tokio_postgres::error::SqlState;
 
 pub type ApiResult<T> = Result<T, ApiError>;
@@ -52,6 +52,20 @@ impl ApiError {
         Self {
             cause: Some(format!("{:#}", cause.into())),
             ..Self::new(503, format!("{what} is unavailable; try again shortly"))
+        }
+    }
+
+    /// For a resource that `field` of the request names.
+    pub fn blaming(self, field: &str) -> Self {
+        if [404, 409].contains(&self.status()) { Self::invalid(field, self) } else { self }
+    }
+
+    /// From a call through [`crate::Peer::client`].
+    pub fn of_call(field: &str, error: anyhow::Error) -> Self {
+        if Client::is_outage(&error) {
+            Self::unavailable("another service", error)
+        } else {
+            Self::invalid(field, error)
         }
     }
 

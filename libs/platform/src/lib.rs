@@ -1,5 +1,6 @@
 //! What every service shares. Postgres is the truth; NATS carries news of it, and the blob store holds bytes.
 
+mod addresses;
 mod backend;
 pub mod blobs;
 mod bus;
@@ -9,6 +10,7 @@ mod database;
 mod error;
 mod idempotency;
 mod input;
+pub mod jobs;
 pub mod outbox;
 mod paging;
 mod peer;
@@ -16,6 +18,7 @@ mod secret;
 pub mod server;
 mod telemetry;
 
+pub use addresses::{ArtifactsUrl, DatasetsUrl, ExperimentsUrl, HubUrl};
 pub use backend::{Backend, BackendSettings};
 pub use bus::Bus;
 pub use caller::Caller;

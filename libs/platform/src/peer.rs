@@ -10,7 +10,7 @@ use std::{
 
 use actix_web::{HttpResponse, body::SizedStream, http::StatusCode};
 use anyhow::anyhow;
-use luthier_api::Problem;
+use luthier_api::{Client, Problem};
 use reqwest::{Method, RequestBuilder, Response, header};
 use url::Url;
 
@@ -102,6 +102,22 @@ impl Peer {
     ) -> ApiResult<T> {
         Ok(serde_json::from_slice(&self.call(method, target, Some(caller), |request| request).await?)
             .map_err(anyhow::Error::from)?)
+    }
+
+    /// For transfers: the public API of the replica whose turn it is.
+    pub fn client(&self, caller: &Caller) -> ApiResult<Client> {
+        let replica = self.replicas.iter().cycle().nth(self.turn.fetch_add(1, Relaxed) % self.replicas.len().max(1));
+        let replica =
+            replica.cloned().ok_or_else(|| ApiError::unavailable(&self.name, anyhow!("it has no address")))?;
+        let client = Client::over(HTTP.with(Clone::clone), replica, &self.token, Duration::from_secs(20))?;
+        Ok(client.within("api").within("v1").with_header(Caller::HEADER, &caller.header_value())?)
+    }
+
+    /// Of the experiments service: a stored secret's value.
+    pub async fn secret(&self, caller: &Caller, name: Option<&str>) -> ApiResult<Option<String>> {
+        let Some(name) = name else { return Ok(None) };
+        crate::ensure_word("secret", name)?;
+        self.json(Method::GET, &format!("/internal/secrets/{name}"), caller).await
     }
 
     /// Streams a peer's answer on to this service's caller, for as long as `may_go_on` before each chunk.

@@ -1,6 +1,10 @@
 //! A service's HTTP server: health, readiness, metrics, a guard on everything else, and a clean stop.
 
-use std::{net::SocketAddr, sync::LazyLock, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use actix_web::{
     App, HttpMessage, HttpRequest, HttpResponse, HttpServer,
@@ -10,6 +14,7 @@ use actix_web::{
     web::{self, ServiceConfig},
 };
 use anyhow::{Context, Result};
+use futures_util::future::LocalBoxFuture;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -59,8 +64,33 @@ pub fn admit_gateway(request: &HttpRequest, secret: &Secret) -> ApiResult<Option
     }
 }
 
+/// A [`Service`] of any type, so that the server is compiled once for all.
+trait AnyService: Send + Sync {
+    fn routes(&self, routes: &mut ServiceConfig);
+    fn admit<'a>(&'a self, request: &'a HttpRequest) -> LocalBoxFuture<'a, ApiResult<Option<Caller>>>;
+    fn checks(&self) -> LocalBoxFuture<'_, Vec<Check>>;
+}
+
+impl<S: Service> AnyService for web::Data<S> {
+    fn routes(&self, routes: &mut ServiceConfig) {
+        S::routes(self, routes.app_data(self.clone()));
+    }
+
+    fn admit<'a>(&'a self, request: &'a HttpRequest) -> LocalBoxFuture<'a, ApiResult<Option<Caller>>> {
+        Box::pin(S::admit(self, request))
+    }
+
+    fn checks(&self) -> LocalBoxFuture<'_, Vec<Check>> {
+        Box::pin(S::checks(self))
+    }
+}
+
 /// Serves until a signal comes and the requests under way are done.
 pub async fn serve<S: Service>(service: web::Data<S>, address: SocketAddr) -> Result<()> {
+    listen(Arc::new(service), address).await
+}
+
+async fn listen(service: Arc<dyn AnyService>, address: SocketAddr) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
@@ -81,11 +111,11 @@ pub async fn serve<S: Service>(service: web::Data<S>, address: SocketAddr) -> Re
             }
         };
         App::new()
-            .app_data(service.clone())
+            .app_data(web::Data::from(service.clone()))
             .wrap(from_fn(guard))
             .wrap(from_fn(telemetry::observe))
             .route("/healthz", web::get().to(async || web::Json(serde_json::json!({"status": "ok"}))))
-            .route("/readyz", web::get().to(readiness::<S>))
+            .route("/readyz", web::get().to(readiness))
             .route("/metrics", web::get().to(telemetry::metrics))
             .configure(|routes| service.routes(routes))
             .default_service(web::to(async || {
@@ -101,7 +131,7 @@ pub async fn serve<S: Service>(service: web::Data<S>, address: SocketAddr) -> Re
     Ok(server.run().await?)
 }
 
-async fn readiness<S: Service>(service: web::Data<S>) -> HttpResponse {
+async fn readiness(service: web::Data<dyn AnyService>) -> HttpResponse {
     let checks = service.checks().await;
     let is_ready = !STOPPING.is_cancelled() && checks.iter().all(|check| check.passed || !check.is_required);
     let checks: serde_json::Map<_, _> = checks.iter().map(|check| (check.name.into(), check.passed.into())).collect();

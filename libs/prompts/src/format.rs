@@ -287,6 +287,20 @@ impl ChatFormat {
         self.template.render(messages, tools, true)
     }
 
+    /// As other programs render it.
+    pub fn readable_prompt(&self, messages: &[Message]) -> Result<String> {
+        Ok(self.prompt(messages, &[])?.replace(BREAK, ""))
+    }
+
+    /// The BOS, if every prompt opens with it.
+    pub fn opening_token(&self) -> Option<&str> {
+        let (bos, prompt) = (
+            self.special_tokens.get("bos_token")?.as_str()?,
+            self.prompt(&[Message::new(Role::User, PROBE_PROMPT)], &[]),
+        );
+        (self.own.starts_with_bos && prompt.ok()?.starts_with(bos)).then_some(bos)
+    }
+
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         if self.markers().is_none() {
             return self.encoder.encode(text);

@@ -73,11 +73,16 @@ impl Aside {
     }
 
     pub fn publish(self) -> Result<()> {
+        self.publish_one(&self.path)
+    }
+
+    /// `path` is what was written, or a file within it, which alone takes the name.
+    pub fn publish_one(&self, path: &Path) -> Result<()> {
         let attempt = || {
-            for entry in WalkDir::new(&self.path).contents_first(true) {
+            for entry in WalkDir::new(path).contents_first(true) {
                 File::open(entry?.path())?.sync_all()?;
             }
-            fs::rename(&self.path, &self.target)?;
+            fs::rename(path, &self.target)?;
             anyhow::Ok(File::open(self.target.parent().unwrap_or(&self.target))?.sync_all()?)
         };
         attempt().with_context(|| format!("cannot write {}", self.target.display()))
@@ -97,6 +102,14 @@ fn aside(path: &Path) -> PathBuf {
 fn discard(path: &Path) {
     // Whatever cannot be removed fails the next write, which reports it.
     let _ = fs::remove_dir_all(path).or_else(|_| fs::remove_file(path));
+}
+
+/// Fails unless `path` is absent, or an empty folder.
+pub fn ensure_new(path: &Path) -> Result<()> {
+    let is_free =
+        path.symlink_metadata().is_err() || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none());
+    anyhow::ensure!(is_free, "{} already exists; remove it or choose another output", path.display());
+    Ok(())
 }
 
 /// Fails unless the volume that will hold `path` has room for `bytes`.

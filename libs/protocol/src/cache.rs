@@ -29,6 +29,21 @@ pub struct Held {
     _lock: File,
 }
 
+/// A folder for one job. It is removed when dropped; after a crash, when the next is made.
+pub struct Scratch(Held);
+
+impl Scratch {
+    pub fn folder(&self) -> &Path {
+        &self.0.folder
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(self.folder());
+    }
+}
+
 impl Cache {
     /// Refuses a folder that holds anything else, since trimming would delete it.
     pub fn open(root: &Path, budget_gib: f64) -> Result<Self> {
@@ -61,6 +76,16 @@ impl Cache {
             }
         };
         Ok(Held { _lock: hold().with_context(|| format!("cannot use {}", folder.display()))?, folder })
+    }
+
+    pub fn scratch(&self, name: &str) -> Result<Scratch> {
+        for folder in fs::read_dir(self.root.join("scratch")).into_iter().flatten().flatten().map(|entry| entry.path())
+        {
+            if let Some(_unused) = File::open(&folder).ok().filter(|lock| lock.try_lock().is_ok()) {
+                let _ = fs::remove_dir_all(folder);
+            }
+        }
+        self.hold("scratch", name).map(Scratch)
     }
 
     /// Evicts the entries that were used longest ago, other than those that are held, until the rest fit.

@@ -43,17 +43,18 @@ impl Manifest {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = RunStatus)]
 pub enum Status {
+    #[default]
     Succeeded,
     /// Stopped on request, after saving.
     Paused,
     Failed,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Summary {
     pub status: Status,
     pub steps: usize,
@@ -113,11 +114,16 @@ impl RunFolder {
     /// The starting model's log-probabilities, for a preference loss.
     pub const REFERENCE: &str = "reference.bin";
     pub const TENSORBOARD: &str = "tensorboard";
+    /// The tokenizer and the config, with which any checkpoint is a model.
+    pub const FORMAT: &str = "format";
+    pub const PUBLICATION: &str = "publication.json";
     /// Where the model is an earlier experiment: its whole model, and its adapter.
     pub const BASE: &str = "base";
     pub const START: &str = "start";
     /// What an adapter in the run calls [`Self::BASE`].
     pub const BASE_FROM_MODEL: &str = "../base";
+    /// And what an exported one calls the copy that comes with it.
+    pub const BASE_WITHIN: &str = "./base";
 
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
@@ -133,6 +139,14 @@ impl RunFolder {
 
     pub fn model(&self) -> PathBuf {
         self.0.join("model")
+    }
+
+    pub fn format(&self) -> PathBuf {
+        self.0.join(Self::FORMAT)
+    }
+
+    pub fn has_as_base(&self, folder: &Path) -> bool {
+        self.0.join(Self::BASE).canonicalize().is_ok_and(|own| own == folder)
     }
 
     /// The model of the earlier experiment that the run begins from.

@@ -84,7 +84,7 @@ impl Export<'_> {
             fs::create_dir(&model)?;
             dataset.format.save(&model, &config)?;
             fresh.iter().try_for_each(|base| {
-                base.save_as(&model, FloatType::Fp32, |tensor, out| base.write_values(tensor, FloatType::Fp32, out))
+                base.save_with(&model, FloatType::Fp32, |tensor, out| base.write_values(tensor, FloatType::Fp32, out))
             })
         })?;
         let (settings, differences) = (experiment.settings(&stem, self.names), experiment.differences());

@@ -103,27 +103,21 @@ impl AdapterConfig {
     /// For the adapter in `folder`: a path, or a Hub id with any revision.
     pub fn base_reference(&self, folder: &Path) -> Result<String> {
         let name = &self.base_model_name_or_path;
-        if name == RunFolder::BASE_FROM_MODEL {
+        if [RunFolder::BASE_FROM_MODEL, RunFolder::BASE_WITHIN].contains(&name.as_str()) {
             return Ok(folder
                 .join(name)
                 .canonicalize()
-                .context("it belongs in the run's base/")?
+                .with_context(|| format!("it belongs in {name}"))?
                 .to_string_lossy()
                 .into());
         }
         Ok(self.revision.iter().fold(name.clone(), |name, revision| format!("{name}@{revision}")))
     }
 
-    /// A copy of an adapter must not name its base model by where that lies from the original.
-    pub(crate) fn anchor_base(original: &Path, copy: &Path) -> Result<()> {
-        let Some(config) =
-            Self::read(original)?.filter(|config| config.base_model_name_or_path == RunFolder::BASE_FROM_MODEL)
-        else {
-            return Ok(());
-        };
-        let mut json: Value = read_json(&copy.join(CONFIG_FILE))?;
-        json["base_model_name_or_path"] = config.base_reference(original)?.into();
-        atomic::write_json(&copy.join(CONFIG_FILE), &json)
+    pub(crate) fn rename_base(folder: &Path, name: &str) -> Result<()> {
+        let mut json: Value = read_json(&folder.join(CONFIG_FILE))?;
+        json["base_model_name_or_path"] = name.into();
+        atomic::write_json(&folder.join(CONFIG_FILE), &json)
     }
 
     /// The config of a base model with any adapter on it, without reading their weights.

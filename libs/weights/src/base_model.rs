@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::{
     Adapter, FloatType, TensorFiles,
     reader::{Entry, Filler},
-    writer,
+    writer::{self, Described},
 };
 
 /// Constants that older checkpoints store beside the weights.
@@ -117,13 +117,15 @@ impl BaseModel {
         }
     }
 
-    /// Writes this model's config, and weights that `write` supplies, beside the `generation_config.json` in `folder`.
-    pub fn save_as(
-        &self,
-        folder: &Path,
-        float: FloatType,
-        mut write: impl FnMut(&TensorLayout, &mut dyn Write) -> Result<()>,
-    ) -> Result<()> {
+    /// With any adapter as part of its weights.
+    pub(crate) fn open_merged(folders: &ModelFolders) -> Result<Self> {
+        let (mut base, adapter) = Self::open_with_adapter(folders)?;
+        base.merged = adapter;
+        Ok(base)
+    }
+
+    /// Beside the `generation_config.json` in `folder`.
+    pub fn save_config(&self, folder: &Path, float: FloatType) -> Result<()> {
         let mut config: Map<String, Value> = read_json(&self.folder.join("config.json"))?;
         let generation: Value = read_json(&folder.join("generation_config.json"))?;
         config.retain(|key, _| {
@@ -157,15 +159,39 @@ impl BaseModel {
             config.insert("problem_type".into(), json!(problem));
             config.insert("pad_token_id".into(), generation["pad_token_id"].clone());
         }
-        fs::write(folder.join("config.json"), serde_json::to_string_pretty(&config)?)?;
+        Ok(fs::write(folder.join("config.json"), serde_json::to_string_pretty(&config)?)?)
+    }
 
-        let head =
-            self.layout.head.as_ref().filter(|head| head.name == Layout::HEAD && self.config.family == Family::GptNeoX);
-        let renamed = head.map(|head| TensorLayout { name: NEOX_HEAD.into(), ..head.clone() });
-        let stored = |tensor| renamed.as_ref().filter(|_| Some(tensor) == head).unwrap_or(tensor);
-        let tensors: Vec<_> = self.layout.tensors().into_iter().map(stored).collect();
-        writer::write_shards(folder, &tensors, float, writer::SHARD_BYTES, |tensor, out| {
-            write(head.filter(|_| tensor.name == NEOX_HEAD).unwrap_or(tensor), out)
+    /// Writes the config, and has `write` make each shard, from the tensors as they are described and as they are here.
+    pub(crate) fn save_shards(
+        &self,
+        folder: &Path,
+        float: FloatType,
+        mut write: impl FnMut(&Path, &[Described], &[&TensorLayout]) -> Result<()>,
+    ) -> Result<()> {
+        self.save_config(folder, float)?;
+        let tensors = self.layout.tensors();
+        let stored = |tensor: &&TensorLayout| match Described::of(tensor, float) {
+            head if head.name == Layout::HEAD && self.config.family == Family::GptNeoX => {
+                Described { name: NEOX_HEAD.into(), ..head }
+            }
+            other => other,
+        };
+        let described: Vec<_> = tensors.iter().map(stored).collect();
+        writer::write_shards(folder, &described, writer::SHARD_BYTES, |path, first, shard| {
+            write(path, shard, &tensors[first..])
+        })
+    }
+
+    /// Writes the config, and weights that `write` supplies.
+    pub fn save_with(
+        &self,
+        folder: &Path,
+        float: FloatType,
+        write: impl Fn(&TensorLayout, &mut dyn Write) -> Result<()>,
+    ) -> Result<()> {
+        self.save_shards(folder, float, |path, shard, tensors| {
+            writer::write_in_order(path, shard, |index, out| write(tensors[index], out))
         })
     }
 

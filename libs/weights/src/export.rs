@@ -2,40 +2,57 @@
 
 use std::{fs, path::Path};
 
-use anyhow::{Context, Result, anyhow};
-use luthier_protocol::{BadInput, ModelFolders, atomic, model_files};
+use anyhow::{Context, Result};
+use luthier_protocol::{BadInput, Meter, ModelFolders, RunFolder, model_files};
+use rayon::prelude::*;
 
-use crate::{AdapterConfig, BaseModel, FloatType};
+use crate::{AdapterConfig, BaseModel, FloatType, writer};
 
-pub fn export_adapter(adapter: &Path, output: &Path) -> Result<()> {
-    let files = fs::read_dir(adapter)?.collect::<Result<Vec<_>, _>>()?;
-    let bytes = files.iter().map(|file| Ok(file.metadata()?.len())).sum::<Result<u64>>()?;
-    publish(output, bytes, |folder| {
-        files.iter().try_for_each(|file| fs::copy(file.path(), folder.join(file.file_name())).map(drop))?;
-        AdapterConfig::anchor_base(adapter, folder)
-    })
-}
-
-/// The base model with any adapter added in. The sum is taken in fp32 and rounded once.
-pub fn export_merged(model: &ModelFolders, float: FloatType, output: &Path) -> Result<()> {
-    let (mut base, adapter) = BaseModel::open_with_adapter(model).bad_input()?;
-    adapter.into_iter().for_each(|adapter| base.merge(adapter));
-    let bytes: usize = base.layout.tensors().iter().map(|tensor| tensor.elements() * float.bytes()).sum();
-    publish(output, bytes as u64, |folder| {
-        let own = model.adapter.as_ref().unwrap_or(&model.base);
-        for file in model_files::of_format().filter(|file| own.join(file).exists()) {
-            let source = own.join(file);
-            fs::copy(&source, folder.join(file)).with_context(|| format!("cannot copy {}", source.display()))?;
-        }
-        base.save_as(folder, float, |tensor, out| base.write_values(tensor, float, out))
-    })
-}
-
-fn publish(output: &Path, bytes: u64, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let is_free = !output.exists() || fs::read_dir(output).is_ok_and(|mut entries| entries.next().is_none());
-    if !is_free {
-        return Err(anyhow!("{} already exists; remove it or choose another --output", output.display())).bad_input();
+/// A base model that exists only within the run is named by its path, or, with `takes_base`, comes along.
+pub fn export_adapter(adapter: &Path, run: &RunFolder, takes_base: bool, folder: &Path, meter: &Meter) -> Result<()> {
+    copy_files(adapter, folder, meter)?;
+    let config = AdapterConfig::read(adapter)?.context("it is no adapter")?;
+    if config.base_model_name_or_path != RunFolder::BASE_FROM_MODEL {
+        return Ok(());
     }
-    atomic::ensure_room(output, bytes)?;
-    atomic::write_folder(output, fill)
+    let base = run.path().join(RunFolder::BASE).canonicalize().context("its base model belongs in the run's base/")?;
+    if takes_base {
+        copy_files(&base, &folder.join(RunFolder::BASE), meter)?;
+    }
+    AdapterConfig::rename_base(folder, &if takes_base { RunFolder::BASE_WITHIN.into() } else { base.to_string_lossy() })
+}
+
+fn copy_files(source: &Path, folder: &Path, meter: &Meter) -> Result<()> {
+    let files = fs::read_dir(source)?.collect::<Result<Vec<_>, _>>()?;
+    meter.begin("copying", files.iter().flat_map(|file| file.path().metadata()).map(|file| file.len()).sum());
+    fs::create_dir_all(folder)?;
+    files.iter().try_for_each(|file| meter.advance(fs::copy(file.path(), folder.join(file.file_name()))?).map(drop))
+}
+
+/// The files that say how a model's text is read and written.
+pub(crate) fn copy_format(source: &Path, folder: &Path) -> Result<()> {
+    for path in model_files::of_format().map(|file| source.join(file)).filter(|path| path.exists()) {
+        fs::copy(&path, folder.join(path.file_name().unwrap_or_default()))
+            .with_context(|| format!("cannot copy {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// The base model with any adapter added in.
+pub fn export_merged(model: &ModelFolders, float: FloatType, folder: &Path, meter: &Meter) -> Result<()> {
+    let base = BaseModel::open_merged(model).bad_input()?;
+    let bytes = base.layout.tensors().iter().map(|tensor| (tensor.elements() * float.bytes()) as u64).sum();
+    luthier_protocol::atomic::ensure_room(folder, bytes)?;
+    meter.begin("merging", bytes);
+    copy_format(model.format(), folder)?;
+    base.save_shards(folder, float, |path, shard, tensors| {
+        writer::write_in_parallel(path, shard, &writer::usual_metadata(), meter, |index, slot| {
+            let values = base.values(tensors[index])?;
+            let row_bytes = values.stored.columns() * float.bytes();
+            values
+                .runs()
+                .into_par_iter()
+                .try_for_each(|rows| slot.put(rows.start * row_bytes, &values.encoded(rows, float).bad_input()?))
+        })
+    })
 }

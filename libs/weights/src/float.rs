@@ -1,6 +1,6 @@
 //! The float types that weights are stored in.
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
+use half::{bf16, f16, slice::HalfFloatSliceExt, vec::HalfFloatVecExt};
 use safetensors::Dtype;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,17 +43,32 @@ impl FloatType {
         }
     }
 
-    /// Rounds to nearest even. `None` if a value is not finite in this type.
-    pub(crate) fn encode(self, values: &[f32]) -> Option<Vec<u8>> {
-        let (largest, bytes) = match self {
-            Self::Fp32 => (f32::MAX, bytemuck::cast_slice(values).to_vec()),
+    /// Rounds to nearest even. `None` if a finite value would become infinite.
+    pub(crate) fn narrow(self, values: &[f32]) -> Option<Vec<u8>> {
+        // From halfway past the largest number, rounding goes up.
+        let (bytes, first_unfit) = match self {
+            Self::Fp32 => return Some(bytemuck::cast_slice(values).to_vec()),
             Self::Bf16 => {
-                (bf16::MAX.to_f32(), values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect())
+                (bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(values)).to_vec(), f32::from_bits(0x7f7f_8000))
             }
-            Self::Fp16 => {
-                (f16::MAX.to_f32(), values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect())
-            }
+            Self::Fp16 => (bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)).to_vec(), 65520.0),
         };
-        values.iter().fold(true, |fits, value| fits & (value.abs() <= largest)).then_some(bytes)
+        let overflows = |value: &f32| (value.abs() >= first_unfit) & (value.abs() < f32::INFINITY);
+        values.iter().fold(true, |fits, value| fits & !overflows(value)).then_some(bytes)
+    }
+
+    /// As [`Self::narrow`], for a model's weights, all of which must be finite.
+    pub(crate) fn encode(self, values: &[f32]) -> Option<Vec<u8>> {
+        values.iter().fold(true, |fits, value| fits & value.is_finite()).then(|| self.narrow(values))?
+    }
+
+    /// How many of `values` round to zero.
+    pub(crate) fn vanishing(self, values: &[f32]) -> usize {
+        let half_least = match self {
+            Self::Fp32 => return 0,
+            Self::Bf16 => bf16::MIN_POSITIVE_SUBNORMAL.to_f32() / 2.0,
+            Self::Fp16 => f16::MIN_POSITIVE_SUBNORMAL.to_f32() / 2.0,
+        };
+        values.iter().map(|value| u32::from((value.abs() <= half_least) & (*value != 0.0))).sum::<u32>() as usize
     }
 }

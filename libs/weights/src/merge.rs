@@ -1,13 +1,13 @@
 //! A tensor's values as the model computes with them: quantised where it is, and with any adapter added in.
 
-use std::io::Write;
+use std::{io::Write, ops::Range};
 
 use anyhow::{Context, Result};
 use luthier_arch::TensorLayout;
 use luthier_recipe::Quantization;
 use ndarray::{Array1, Array2, ArrayViewMut2, Axis, linalg::general_mat_mul, s};
 
-use crate::{Adapter, BaseModel, Blocks, FloatType, LoraLayer};
+use crate::{Adapter, BaseModel, Blocks, FloatType, LoraLayer, StoredTensor};
 
 impl BaseModel {
     /// From now on the adapter is part of the weights.
@@ -36,62 +36,74 @@ impl BaseModel {
         Ok(blocks)
     }
 
-    /// Sums are taken in fp32, and rounded once.
     pub fn write_values(&self, tensor: &TensorLayout, float: FloatType, out: &mut dyn Write) -> Result<()> {
+        let values = self.values(tensor)?;
+        values.runs().into_iter().try_for_each(|rows| Ok(out.write_all(&values.encoded(rows, float)?)?))
+    }
+
+    pub(crate) fn values<'a>(&'a self, tensor: &'a TensorLayout) -> Result<Values<'a>> {
         let update = self.merged_layer(tensor).map(|(adapter, layer)| Update::read(adapter, layer)).transpose()?;
-        let gains = update.as_ref().map(|update| self.dora_gains(tensor, update)).transpose()?.flatten();
-        self.each_run(tensor, update.as_ref(), |first, mut rows| {
-            match (&gains, update.as_ref().is_some_and(|update| update.transposed)) {
-                (Some(gains), true) => rows *= gains,
-                (Some(gains), false) => rows *= &gains.slice(s![first..first + rows.nrows()]).insert_axis(Axis(1)),
-                (None, _) => {}
-            }
-            let bytes = rows.as_slice().and_then(|values| float.encode(values));
-            let unfit = || format!("`{}` has values that {} cannot hold", tensor.name, float.torch_name());
-            Ok(out.write_all(&bytes.with_context(unfit)?)?)
-        })
+        let (stored, quantization) = (self.tensors.get(tensor)?, self.quantization_of(tensor));
+        let values = Values { name: &tensor.name, stored, quantization, update, gains: None };
+        Ok(Values { gains: values.dora_gains()?, ..values })
     }
 
     fn merged_layer(&self, tensor: &TensorLayout) -> Option<(&Adapter, &LoraLayer)> {
         let adapter = self.merged.as_ref()?;
         Some((adapter, adapter.layers.iter().find(|layer| layer.linear.weight.name == tensor.name)?))
     }
+}
 
-    /// Calls `each` with some rows at a time, and the first one's number.
-    fn each_run(
-        &self,
-        tensor: &TensorLayout,
-        update: Option<&Update>,
-        mut each: impl FnMut(usize, ArrayViewMut2<f32>) -> Result<()>,
-    ) -> Result<()> {
-        let (columns, quantization) = (*tensor.shape.last().unwrap_or(&1), self.quantization_of(tensor));
-        for run in self.tensors.get(tensor)?.blocks() {
-            let (start, mut values) = run?;
-            if let Some(kind) = quantization {
-                let mut blocks = Blocks::default();
-                blocks.push(&values, kind);
-                blocks.restore(&mut values, kind);
-            }
-            let (first, count) = (start / columns, values.len() / columns);
-            let mut rows = ArrayViewMut2::from_shape((count, columns), &mut values)?;
-            if let Some(Update { left, right, scale, .. }) = update {
-                general_mat_mul(*scale, &left.slice(s![first..first + count, ..]), right, 1.0, &mut rows);
-            }
-            each(first, rows)?;
-        }
-        Ok(())
+pub(crate) struct Values<'a> {
+    name: &'a str,
+    pub stored: StoredTensor<'a>,
+    quantization: Option<Quantization>,
+    update: Option<Update>,
+    /// DoRA's: for each output, its learned length over the length that it has.
+    gains: Option<Array1<f32>>,
+}
+
+impl Values<'_> {
+    pub fn runs(&self) -> Vec<Range<usize>> {
+        self.stored.runs()
     }
 
-    /// For each output, its learned length over the length that it has.
-    fn dora_gains(&self, tensor: &TensorLayout, update: &Update) -> Result<Option<Array1<f32>>> {
-        let Some(lengths) = &update.lengths else { return Ok(None) };
+    /// One or more of [`Self::runs`].
+    pub fn rows(&self, run: Range<usize>) -> Result<Vec<f32>> {
+        let columns = self.stored.columns();
+        let mut values = self.stored.read_f32(run.start * columns, run.len() * columns)?;
+        if let Some(kind) = self.quantization {
+            let mut blocks = Blocks::default();
+            blocks.push(&values, kind);
+            blocks.restore(&mut values, kind);
+        }
+        let mut rows = ArrayViewMut2::from_shape((run.len(), columns), &mut values)?;
+        if let Some(Update { left, right, scale, transposed, .. }) = &self.update {
+            general_mat_mul(*scale, &left.slice(s![run.clone(), ..]), right, 1.0, &mut rows);
+            match &self.gains {
+                Some(gains) if *transposed => rows *= gains,
+                Some(gains) => rows *= &gains.slice(s![run]).insert_axis(Axis(1)),
+                None => {}
+            }
+        }
+        Ok(values)
+    }
+
+    /// Sums are taken in fp32, and rounded once.
+    pub fn encoded(&self, run: Range<usize>, float: FloatType) -> Result<Vec<u8>> {
+        float
+            .encode(&self.rows(run)?)
+            .with_context(|| format!("`{}` has values that {} cannot hold", self.name, float.torch_name()))
+    }
+
+    fn dora_gains(&self) -> Result<Option<Array1<f32>>> {
+        let Some(Update { lengths: Some(lengths), transposed, .. }) = &self.update else { return Ok(None) };
         let mut squares = Array1::<f32>::zeros(lengths.len());
-        self.each_run(tensor, Some(update), |first, rows| {
-            let sums = rows.pow2().sum_axis(Axis(usize::from(!update.transposed)));
-            let first = if update.transposed { 0 } else { first };
+        for run in self.runs() {
+            let (first, shape) = (if *transposed { 0 } else { run.start }, (run.len(), self.stored.columns()));
+            let sums = Array2::from_shape_vec(shape, self.rows(run)?)?.pow2().sum_axis(Axis(usize::from(!transposed)));
             squares.slice_mut(s![first..first + sums.len()]).scaled_add(1.0, &sums);
-            Ok(())
-        })?;
+        }
         Ok(Some(lengths / squares.mapv(|square| square.max(f32::MIN_POSITIVE).sqrt())))
     }
 }

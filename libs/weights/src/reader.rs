@@ -1,22 +1,19 @@
-//! Reads safetensors files, one or sharded, a tensor at a time.
+//! A model's weight files, one or sharded, with its tensors by name.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::File,
-    os::unix::fs::FileExt,
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
 use luthier_arch::{BLOCK, TensorLayout, read_json};
-use safetensors::{Dtype, tensor::Metadata};
+use luthier_protocol::model_files::{WEIGHTS, index_of};
 use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::FloatType;
-
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+use crate::{FloatType, view::View, weight_file::WeightFile};
 
 #[derive(Default)]
 pub struct TensorFiles {
@@ -27,12 +24,9 @@ pub struct TensorFiles {
 #[derive(Clone)]
 pub(crate) struct Entry {
     /// Absent for a tensor that is all new.
-    file: Option<Arc<File>>,
-    offset: u64,
-    dtype: Dtype,
+    view: Option<View>,
     pub shape: Vec<usize>,
-    /// The values in the file. `filler` gives those after them.
-    stored: usize,
+    /// Gives the values after those of the file.
     filler: Option<Filler>,
 }
 
@@ -46,7 +40,7 @@ pub(crate) struct Filler {
 
 impl Entry {
     pub fn new(shape: &[usize], filler: Filler) -> Self {
-        Self { file: None, offset: 0, dtype: Dtype::F32, shape: shape.into(), stored: 0, filler: Some(filler) }
+        Self { view: None, shape: shape.into(), filler: Some(filler) }
     }
 
     pub fn zeros(shape: &[usize]) -> Self {
@@ -89,11 +83,12 @@ impl TensorFiles {
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
-        let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+        let name = WEIGHTS.into_iter().find(|name| folder.join(name).exists() || folder.join(index_of(name)).exists());
+        let name = name.with_context(|| format!("{} has no {}", folder.display(), WEIGHTS.join(" or ")))?;
+        let (single, index) = (folder.join(name), folder.join(index_of(name)));
         if single.exists() {
             return Self::open(&single);
         }
-        ensure!(index.exists(), "{} has no model.safetensors; weights in other formats are not read", folder.display());
         let mut files = Self::default();
         for shard in read_json::<Index>(&index)?.weight_map.into_values().collect::<BTreeSet<_>>() {
             ensure!(!shard.contains('/'), "{} names a shard outside its folder: {shard}", index.display());
@@ -111,9 +106,14 @@ impl TensorFiles {
             "the tensor `{name}` has shape {:?}, but the config implies {shape:?}",
             entry.shape
         );
-        let float = FloatType::of(entry.dtype)
-            .with_context(|| format!("the tensor `{name}` is {}, which is not supported", entry.dtype))?;
+        let dtype = entry.view.as_ref().map_or(FloatType::Fp32.dtype(), |view| view.dtype);
+        let float =
+            FloatType::of(dtype).with_context(|| format!("the tensor `{name}` is {dtype}, which is not supported"))?;
         Ok(StoredTensor { float, layout, entry })
+    }
+
+    pub(crate) fn views(&self) -> impl Iterator<Item = (String, View)> {
+        self.tensors.iter().filter_map(|(name, entry)| Some((name.clone(), entry.view.clone()?)))
     }
 
     /// BLAKE3 of `first` and then the files.
@@ -126,31 +126,9 @@ impl TensorFiles {
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
-        let mut read = || {
-            let file = Arc::new(File::open(path)?);
-            let (mut length, file_bytes) = ([0; 8], file.metadata()?.len());
-            file.read_exact_at(&mut length, 0)?;
-            let header_bytes = u64::from_le_bytes(length);
-            ensure!(
-                header_bytes <= MAX_HEADER_BYTES.min(file_bytes),
-                "it is not a safetensors file; is it a Git LFS pointer?"
-            );
-            let mut header = vec![0; header_bytes as usize];
-            file.read_exact_at(&mut header, 8)?;
-            let metadata: Metadata = serde_json::from_slice(&header)?;
-            let expected = (8 + header_bytes).saturating_add(metadata.data_len() as u64);
-            ensure!(file_bytes == expected, "it has {file_bytes} bytes, but its header describes {expected}");
-            for (name, info) in metadata.tensors() {
-                let offset = 8 + header_bytes + info.data_offsets.0 as u64;
-                let (file, shape) = (Some(file.clone()), info.shape.clone());
-                self.tensors.insert(
-                    name,
-                    Entry { file, offset, dtype: info.dtype, stored: shape.iter().product(), shape, filler: None },
-                );
-            }
-            Ok(())
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))?;
+        for (name, view) in WeightFile::open(path, None)?.tensors {
+            self.tensors.insert(name, Entry { shape: view.shape.clone(), view: Some(view), filler: None });
+        }
         self.paths.push(path.into());
         Ok(())
     }
@@ -159,20 +137,14 @@ impl TensorFiles {
 impl StoredTensor<'_> {
     /// Fills `bytes` with the stored values from element `start` on.
     pub fn read_into(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
-        let offset = self.entry.offset + (start * self.float.bytes()) as u64;
-        let read = self.entry.file.iter().try_for_each(|file| file.read_exact_at(bytes, offset));
+        let read = self.entry.view.iter().try_for_each(|view| view.read(start, bytes));
         read.with_context(|| format!("cannot read the tensor `{}`", self.layout.name))
     }
 
     pub fn read_f32(&self, start: usize, count: usize) -> Result<Vec<f32>> {
-        let stored = self.entry.stored.saturating_sub(start).min(count);
-        let mut values = if self.float == FloatType::Fp32 {
-            let mut values = vec![0.0; stored];
-            self.read_into(start, bytemuck::cast_slice_mut(&mut values)).map(|()| values)?
-        } else {
-            let mut words = vec![0; stored];
-            self.read_into(start, bytemuck::cast_slice_mut(&mut words)).map(|()| self.float.widen(&words))?
-        };
+        let stored = self.entry.view.as_ref().map_or(0, View::elements).saturating_sub(start).min(count);
+        let read = self.entry.view.as_ref().map_or(Ok(Vec::new()), |view| view.read_f32(start, stored));
+        let mut values = read.with_context(|| format!("cannot read the tensor `{}`", self.layout.name))?;
         values.extend(
             self.entry
                 .filler
@@ -182,10 +154,20 @@ impl StoredTensor<'_> {
         Ok(values)
     }
 
-    /// The tensor in runs of whole rows and whole blocks, each a few megabytes, as (first element, values).
+    pub(crate) fn columns(&self) -> usize {
+        *self.layout.shape.last().unwrap_or(&1)
+    }
+
+    /// Its rows in runs of about a megabyte, each of whole blocks.
+    pub(crate) fn runs(&self) -> Vec<Range<usize>> {
+        let (rows, step) =
+            (self.layout.elements() / self.columns(), (1usize << 18).div_ceil(self.columns()).next_multiple_of(BLOCK));
+        (0..rows).step_by(step).map(|first| first..rows.min(first + step)).collect()
+    }
+
+    /// Each run as (first element, values).
     pub(crate) fn blocks(&self) -> impl Iterator<Item = Result<(usize, Vec<f32>)>> {
-        let (elements, row) = (self.layout.elements(), *self.layout.shape.last().unwrap_or(&1));
-        let step = (1usize << 20).next_multiple_of(row * BLOCK);
-        (0..elements).step_by(step).map(move |start| Ok((start, self.read_f32(start, step.min(elements - start))?)))
+        let places = self.runs().into_iter().map(|rows| (rows.start * self.columns(), rows.len() * self.columns()));
+        places.map(|(start, count)| Ok((start, self.read_f32(start, count)?)))
     }
 }

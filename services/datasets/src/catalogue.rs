@@ -5,11 +5,11 @@ use actix_web::{
     web::{Json, Path},
 };
 use luthier_api::{Binary, ContentQuery, Dataset, DatasetFile, DatasetQuery, DatasetSplit, Page, PageQuery};
-use luthier_platform::{ApiError, ApiResult, Caller, Found, Paging, Query, Sql, chores, outbox};
+use luthier_platform::{ApiError, ApiResult, Caller, Found, Paging, Query, Sql, chores, jobs::json_of, outbox};
 use luthier_tables::Shape;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio_postgres::{Row, types};
+use tokio_postgres::Row;
 
 use crate::{State, contents};
 
@@ -22,10 +22,6 @@ pub struct Outline {
     pub bad_rows: usize,
     pub columns: Vec<String>,
     pub splits: Vec<DatasetSplit>,
-}
-
-pub fn json_of<T: DeserializeOwned>(row: &Row, column: &str) -> ApiResult<Option<T>> {
-    Ok(row.try_get::<_, Option<types::Json<T>>>(column).map_err(anyhow::Error::from)?.map(|json| json.0))
 }
 
 pub fn describe(row: &Row) -> ApiResult<Dataset> {
@@ -120,10 +116,7 @@ pub async fn download_dataset(
     };
     let key = contents::key(&client, &caller.project, &content.hash).await?;
     drop(client);
-    state
-        .blobs
-        .reply(&request, &key, content.name.rsplit('/').next().unwrap_or_default(), content.bytes, &content.hash)
-        .await
+    state.blobs.reply(&request, (&key, 0), &content.name, content.bytes, &content.hash).await
 }
 
 /// Delete a dataset

@@ -1,7 +1,5 @@
 //! The three ways to a dataset: an upload, an import from elsewhere, and a combination of others.
 
-use std::time::{Duration, Instant};
-
 use actix_multipart::Multipart;
 use actix_web::{HttpResponse, post};
 use luthier_api::{
@@ -21,9 +19,6 @@ use crate::{
     catalogue::{self, COLUMNS, describe, find},
     contents, fetching, importer,
 };
-
-/// How long the reply waits for the import, so that a small one needs no second request.
-const WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct Draft {
@@ -200,14 +195,8 @@ impl Draft {
     async fn create(self, state: &State, caller: &Caller, idempotency: &Idempotency) -> ApiResult<HttpResponse> {
         ensure_name("name", &self.name)?;
         let id = self.insert(state, caller, idempotency).await?;
-        let (start, mut watch) = (Instant::now(), state.backend.bus.watch(&id));
-        state.backend.bus.wake(importer::TOPIC);
-        loop {
-            let dataset = describe(&find(&state.client().await?, caller, &id, COLUMNS).await?)?;
-            if dataset.status != DatasetStatus::Importing || start.elapsed() >= WAIT || !watch.wait().await {
-                return Ok(HttpResponse::Created().json(dataset));
-            }
-        }
+        Ok(HttpResponse::Created()
+            .json(describe(&importer::QUEUE.begin(&state.backend, caller, &id, |_| false).await?)?))
     }
 
     /// Gives the id of the new dataset, or of one that is the same.

@@ -1,7 +1,5 @@
 //! Bringing an import's files into the blob store.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 use luthier_api::{Content, DatasetFile, DatasetImport, new_id};
@@ -10,11 +8,12 @@ use luthier_fetch::{
     data::{self, Credentials, MOST_FILES, RemoteFile},
 };
 use luthier_platform::{ApiError, ApiResult, Caller, blobs::Received};
+use luthier_protocol::Meter;
 use luthier_recipe::Place;
 use luthier_tables::{DataFile, Input, Stored, gather};
 use tokio_util::io::ReaderStream;
 
-use crate::{State, importer::Progress};
+use crate::State;
 
 pub struct Listing {
     pub origin: String,
@@ -78,7 +77,7 @@ impl Listing {
             .collect()
     }
 
-    pub async fn fetch(self, state: &State, progress: &Progress) -> ApiResult<(Vec<DatasetFile>, Vec<Received>)> {
+    pub async fn fetch(self, state: &State, meter: &Meter) -> ApiResult<(Vec<DatasetFile>, Vec<Received>)> {
         let size = |file: &Found| match file {
             Found::Remote(file) => file.bytes,
             Found::Local(file) => file.path.metadata().ok().map(|file| file.len()),
@@ -92,7 +91,7 @@ impl Listing {
         };
         let blame = |error| ApiError::invalid("", error);
         within_limit(total.unwrap_or(0)).map_err(blame)?;
-        progress.total_bytes.store(total.unwrap_or(0), Relaxed);
+        meter.begin("downloading", total.unwrap_or(0));
         let (mut files, mut received) = (Vec::<DatasetFile>::new(), Vec::new());
         for file in self.files {
             let (name, split, chunks) = match file {
@@ -109,10 +108,8 @@ impl Listing {
             };
             let mut failure = None;
             let counted = chunks.map(|chunk| {
-                let count = |chunk: bytes::Bytes| {
-                    within_limit(progress.bytes.fetch_add(chunk.len() as u64, Relaxed) + chunk.len() as u64)
-                        .map(|()| chunk)
-                };
+                let count =
+                    |chunk: bytes::Bytes| meter.advance(chunk.len() as u64).and_then(within_limit).map(|()| chunk);
                 chunk.and_then(count).map_err(|error| failure.insert(error).to_string())
             });
             let blob = state.blobs.receive(format!("datasets/{}", new_id("file")), counted).await;

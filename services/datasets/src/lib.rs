@@ -16,13 +16,13 @@ use anyhow::Result;
 use clap::Args;
 use luthier_fetch::{Network, data::Credentials, network};
 use luthier_platform::{
-    ApiResult, Backend, BackendSettings, Caller, Peer,
+    ApiResult, Backend, BackendSettings, Caller, ExperimentsUrl, HubUrl, Peer,
     blobs::{BlobSettings, Blobs},
     chores::{self, Chore},
+    jobs::Job,
     server::{self, Check, Service},
 };
 use luthier_protocol::Cache;
-use reqwest::Method;
 use utoipa_actix_web::service_config::ServiceConfig;
 
 const MIGRATIONS: [(&str, &str); 1] = [("V1__datasets", include_str!("../migrations/V1__datasets.sql"))];
@@ -35,15 +35,10 @@ pub struct Settings {
     backend: BackendSettings,
     #[command(flatten)]
     blobs: BlobSettings,
-    /// The experiments service's replicas, which keep the secrets
-    #[arg(
-        long,
-        env = "LUTHIER_EXPERIMENTS_URL",
-        default_value = "http://127.0.0.1:7471",
-        value_delimiter = ',',
-        value_name = "URL"
-    )]
-    experiments_url: Vec<reqwest::Url>,
+    #[command(flatten)]
+    experiments: ExperimentsUrl,
+    #[command(flatten)]
+    hub: HubUrl,
     /// Holds the files that are being imported, and up to 1 GiB of models' tokenizers
     #[arg(long, env = "LUTHIER_CACHE_DIR", value_name = "DIR")]
     cache_dir: PathBuf,
@@ -62,6 +57,7 @@ struct Datasets {
     backend: Backend,
     blobs: Blobs,
     experiments: Peer,
+    hub: Peer,
     cache: Cache,
     network: Network,
     settings: Settings,
@@ -73,15 +69,16 @@ pub async fn run(settings: Settings) -> Result<()> {
     let backend = Backend::connect("datasets", &settings.backend, &MIGRATIONS).await?;
     let state = State::new(Datasets {
         blobs: Blobs::open(&settings.blobs, &backend.database).await?,
-        experiments: Peer::new("experiments", &settings.experiments_url, &backend.secret),
+        experiments: settings.experiments.peer(&backend),
+        hub: settings.hub.peer(&backend),
         cache: Cache::open(&settings.cache_dir, 1.0)?,
         network: Network::new(settings.allow_network.clone()),
         backend: backend.clone(),
         settings,
     });
-    let store = state.blobs.clone();
-    spawn(chores::work(backend, async move |removal: &Chore| store.remove(&removal.subject).await));
-    spawn(importer::work(state.clone()));
+    let (store, importing) = (state.blobs.clone(), state.clone());
+    spawn(chores::work(backend.clone(), async move |removal: &Chore| store.remove(&removal.subject).await));
+    spawn(importer::QUEUE.work(backend, async move |job: &Job| importer::import(&importing, job).await));
     server::serve(state.clone(), state.settings.listen).await
 }
 
@@ -123,10 +120,6 @@ impl Datasets {
     }
 
     async fn credentials(&self, caller: &Caller, secret: Option<&str>) -> ApiResult<Credentials> {
-        let Some(name) = secret else { return Ok(Credentials::default()) };
-        luthier_platform::ensure_word("secret", name)?;
-        Ok(Credentials::parse(
-            &self.experiments.json::<String>(Method::GET, &format!("/internal/secrets/{name}"), caller).await?,
-        ))
+        Ok(Credentials::of_secret(self.experiments.secret(caller, secret).await?))
     }
 }

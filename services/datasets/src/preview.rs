@@ -10,8 +10,8 @@ use actix_web::{
     web::{self, Json, Path},
 };
 use luthier_api::{Page, PageQuery, Role, RowQuery, TokenQuery};
-use luthier_fetch::Source;
-use luthier_platform::{ApiError, ApiResult, Caller, Paging, Query, ensure_field};
+use luthier_fetch::{Need, ServerModels};
+use luthier_platform::{ApiError, ApiResult, Caller, Paging, Query, ensure_field, jobs::json_of};
 use luthier_prompts::{ChatFormat, Measurer};
 use luthier_tables::{BadRow, Insight, Record, TokenInsight};
 use serde::de::DeserializeOwned;
@@ -19,7 +19,7 @@ use tokio::sync::Semaphore;
 
 use crate::{
     State,
-    catalogue::{find, json_of},
+    catalogue::find,
     contents,
     pages::{self, Pages},
 };
@@ -130,24 +130,17 @@ pub async fn measure_tokens(
     ensure_field(insight.shape.is_some(), "", "the dataset's shape is not known; its notes say how to settle it")?;
     caller.ensure_role(if secret.is_some() { Role::Editor } else { Role::Viewer })?;
     let bad_model = |error| ApiError::invalid("model", error);
-    let source = Source::new(&model, &state.settings.allow_folder).map_err(bad_model)?;
-    let (token, (key, ranges)) = (
-        state.credentials(&caller, secret.as_deref()).await?.hub_token(),
-        pages_of(&state, &caller, &id, split.as_deref()).await?,
-    );
+    let (key, ranges) = pages_of(&state, &caller, &id, split.as_deref()).await?;
+    let mut models =
+        ServerModels::new(&state.cache, &state.settings.allow_folder, state.hub.client(&caller)?, secret.as_deref());
+    let model = models.find(&model, Need::Config).await.map_err(|error| ApiError::of_call("model", error))?;
     let (permit, count, mut packed) =
         (MEASUREMENTS.acquire().await.map_err(anyhow::Error::from)?, ranges.len().min(MEASURED_PAGES), Vec::new());
     for step in 0..count {
         packed.push(state.blobs.read_whole(&key, ranges[step * ranges.len() / count].clone()).await?);
     }
     let measure = move || {
-        let (_permit, (model, _held)) = (
-            permit,
-            source
-                .fetch(&state.cache, &caller.project, token.as_deref(), luthier_fetch::Need::Config)
-                .map_err(bad_model)?,
-        );
-        state.cache.trim()?;
+        let _held = (permit, models);
         let format = ChatFormat::read(&model.folder.clone().into(), &Default::default()).map_err(bad_model)?;
         let mut measurer =
             Measurer::new(&format, &model.folder, max_length).map_err(|error| ApiError::invalid("", error))?;

@@ -6,7 +6,7 @@ use actix_web::{
     web::{Json, Path, Payload},
 };
 use luthier_api::{
-    FileQuery, RunFile, Update, new_token,
+    FileQuery, ModelClaim, RunFile, Update, new_token,
     worker::{ATTEMPT_HEADER, Commit, Folder, Orders, Report, STALE, StoredFile},
 };
 use luthier_platform::{ApiError, ApiResult, Body, Found, Peer, Query, Sql, outbox};
@@ -105,9 +105,29 @@ pub async fn fetch_file(state: State, request: HttpRequest, query: Query<FileQue
 pub async fn fetch_dataset(state: State, request: HttpRequest, id: Path<String>) -> ApiResult<HttpResponse> {
     let run = hold(&state, &state.client().await?, &request).await?;
     let id = run.0.get::<_, Vec<&str>>("datasets").into_iter().find(|own| *own == *id).found("dataset", &id)?;
-    let range = request.headers().get("range").map_or(&b"bytes=0-"[..], |range| range.as_bytes());
-    let (target, owner) = (format!("/api/v1/datasets/{id}/content?{}", request.query_string()), run.owner());
+    pass_on(&state.datasets, &format!("/api/v1/datasets/{id}/content"), &request, &run).await
+}
+
+/// The model stays for as long as the experiment does.
+#[post("/worker/v1/attempt/models/claim")]
+pub async fn claim_model(state: State, request: HttpRequest, body: Body<ModelClaim>) -> ApiResult<HttpResponse> {
+    let run = hold(&state, &state.client().await?, &request).await?;
+    let claim = ModelClaim { secret: run.0.get("secret"), holder: Some(run.id().into()), ..body.0 };
     let response =
-        state.datasets.send(Method::GET, &target, Some(&owner), |request| request.header("range", range)).await?;
+        state.hub.send(Method::POST, "/api/v1/models/claim", Some(&run.owner()), |call| call.json(&claim)).await?;
+    Ok(Peer::pass_back(response, async || true))
+}
+
+#[get("/worker/v1/attempt/models/{model:mdl_[0-9a-f]+(?:/file)?}")]
+pub async fn read_model(state: State, request: HttpRequest, model: Path<String>) -> ApiResult<HttpResponse> {
+    let run = hold(&state, &state.client().await?, &request).await?;
+    pass_on(&state.hub, &format!("/api/v1/models/{model}"), &request, &run).await
+}
+
+/// Reads `path` of another service, with the request's query and range, on the experiment's behalf.
+async fn pass_on(service: &Peer, path: &str, request: &HttpRequest, run: &Run) -> ApiResult<HttpResponse> {
+    let range = request.headers().get("range").map_or(&b"bytes=0-"[..], |range| range.as_bytes());
+    let (target, owner) = (format!("{path}?{}", request.query_string()), run.owner());
+    let response = service.send(Method::GET, &target, Some(&owner), |request| request.header("range", range)).await?;
     Ok(Peer::pass_back(response, async || true))
 }

@@ -5,7 +5,7 @@ use actix_web::{
     web::{Json, Path},
 };
 use luthier_api::{Experiment, ExperimentQuery, Order, Page, PageQuery, RecipeDocument, Sort, Status};
-use luthier_platform::{ApiError, ApiResult, Caller, Found, Paging, Query, Sql};
+use luthier_platform::{ApiError, ApiResult, Caller, Found, Paging, Query, Sql, jobs::json_of};
 use tokio_postgres::{
     Row,
     types::{self, ToSql},
@@ -40,6 +40,7 @@ fn describe(row: &Row) -> ApiResult<Experiment> {
         started_at: row.get("started_at"),
         finished_at: row.get("finished_at"),
         summary: row.get::<_, Option<types::Json<_>>>("summary").map(|summary| summary.0),
+        published: json_of(row, "published")?,
         recipe: None,
     })
 }

@@ -6,7 +6,7 @@ use actix_web::{
 };
 use luthier_api::{LabelledRow, MemoryEstimate, Page, RecipeCheck, RecipeDocument, RowQuery, Span, SubmitOptions};
 use luthier_arch::{Footprint, ModelConfig};
-use luthier_fetch::{Need, ServerModels};
+use luthier_fetch::Need;
 use luthier_platform::{ApiError, ApiResult, Body, Caller, Query, Sql};
 use luthier_prompts::{ChatFormat, Corpus, Example, FormatOptions, Labeller, Labelling, Targets, is_reasoned};
 use luthier_protocol::{ModelFolders, RunFolder};
@@ -56,12 +56,17 @@ pub async fn check_recipe(
 
 async fn check(state: State, caller: Caller, options: SubmitOptions, document: Value) -> ApiResult<RecipeCheck> {
     let draft = Draft::runnable(&state, document, options)?;
-    let (token, inherited) =
-        (draft.credentials(&state, &caller).await?.hub_token(), tempfile::tempdir().map_err(anyhow::Error::from)?);
+    draft.credentials(&state, &caller).await?;
+    let (mut models, inherited) =
+        (state.models(&caller, draft.options.secret.as_deref())?, tempfile::tempdir().map_err(anyhow::Error::from)?);
     let Draft { mut recipe, inheritance, .. } = draft;
     if let Some(inheritance) = inheritance {
         inheritance.fetch_without_weights(&state, &caller, inherited.path()).await?;
     }
+    let found = models
+        .of_recipe(&recipe, &RunFolder::new(inherited.path()), Need::Config)
+        .await
+        .map_err(|error| ApiError::of_call("model", error))?;
     let (permit, mut heads) = (CHECKS.acquire().await.map_err(anyhow::Error::from)?, Vec::new());
     for (key, place) in recipe.data.places() {
         heads.push(head(&state, &caller, &recipe, key, &place, HEAD_ROWS / recipe.data.places().len()).await?);
@@ -69,16 +74,7 @@ async fn check(state: State, caller: Caller, options: SubmitOptions, document: V
     let hardware = find_hardware(&state, &recipe).await?;
 
     let examine = move || {
-        let (_permit, bad_model) = (permit, |error| ApiError::invalid("model", error));
-        let models = ServerModels {
-            cache: state.cache.clone(),
-            allowed: state.settings.allow_folder.clone(),
-            project: caller.project,
-            token,
-        };
-        let (found, _held) =
-            models.find(&recipe, &RunFolder::new(inherited.path()), Need::Config).map_err(bad_model)?;
-        state.cache.trim()?;
+        let (_held, bad_model) = ((permit, models), |error| ApiError::invalid("model", error));
         let mut model = found.map(|found| found.folders);
         if let Some(described) = recipe.model.described() {
             let mut corpus = Corpus::new(described);

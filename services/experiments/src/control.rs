@@ -55,7 +55,7 @@ async fn act(state: &State, caller: &Caller, id: &str, action: Action) -> ApiRes
     state.announce(id);
     if action == Action::Delete {
         // So that its datasets can be deleted at once. The chore sees to it otherwise.
-        let _ = create::release_datasets(state, id).await;
+        let _ = create::release(state, id).await;
     }
     Ok(())
 }

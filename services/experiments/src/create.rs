@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{State, browse, devices, files, inherit::Inheritance, lifecycle::Run, secrets};
 
-/// The kind of chore that lets go of the datasets of the experiment that is its subject.
+/// The kind of chore that lets go of the datasets and models of the experiment that is its subject.
 pub const RELEASE: &str = "release datasets";
 const CREATION_TIME: Duration = Duration::from_secs(120);
 
@@ -110,7 +110,7 @@ impl Draft {
         // After an outage the commit may have gone through unseen; the chore, if it is still there, knows better.
         if created.as_ref().map_or_else(|error| error.status() < 500, |id| id != result) {
             for id in &ids {
-                let _ = release_datasets(state, id).await;
+                let _ = release(state, id).await;
             }
         }
         created
@@ -209,8 +209,11 @@ pub async fn dataset_files(state: &State, caller: &Caller, id: &str) -> ApiResul
     Ok(state.datasets.json::<Page<_>>(Method::GET, &format!("/api/v1/datasets/{id}/files"), caller).await?.items)
 }
 
-pub async fn release_datasets(state: &State, holder: &str) -> ApiResult<()> {
-    state.datasets.call(Method::DELETE, &format!("/internal/pins/{holder}"), None, |request| request).await.map(drop)
+pub async fn release(state: &State, holder: &str) -> ApiResult<()> {
+    for service in [&state.datasets, &state.hub] {
+        service.call(Method::DELETE, &format!("/internal/pins/{holder}"), None, |request| request).await?;
+    }
+    Ok(())
 }
 
 /// Create an experiment

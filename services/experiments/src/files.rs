@@ -63,15 +63,10 @@ pub async fn note_results(sql: &impl Sql, run: &Run, saved_step: i64, summary: O
     Ok(Run(sql.rows(update, &[&run.number(), &saved_step, &summary.map(types::Json), &loss]).await?.remove(0)))
 }
 
-pub async fn remove_if_unused(state: &State, key: &str) -> anyhow::Result<()> {
-    let is_used = state.client().await?.row("SELECT FROM files WHERE blob = $1 LIMIT 1", &[&key]).await?.is_some();
-    if is_used { Ok(()) } else { state.blobs.remove(key).await }
-}
-
 pub async fn reply(state: &State, request: &HttpRequest, run: &Run, path: &str) -> ApiResult<HttpResponse> {
     let files = of(&state.client().await?, run).await?;
     let StoredFile { key, file } = files.iter().find(|stored| stored.file.path == path).found("file", path)?;
-    state.blobs.reply(request, key, path.rsplit('/').next().unwrap_or(path), file.bytes, &file.hash).await
+    state.blobs.reply(request, (key, 0), path, file.bytes, &file.hash).await
 }
 
 /// A file's lines, from a byte offset.

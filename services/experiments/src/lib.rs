@@ -8,6 +8,7 @@ mod control;
 mod create;
 mod derive;
 mod devices;
+mod exporting;
 mod files;
 mod h2o;
 mod import;
@@ -26,8 +27,9 @@ use std::{net::SocketAddr, path::PathBuf};
 use actix_web::{HttpRequest, rt::spawn, web};
 use anyhow::Result;
 use clap::Args;
+use luthier_fetch::ServerModels;
 use luthier_platform::{
-    ApiResult, Backend, BackendSettings, Caller, Peer,
+    ApiResult, Backend, BackendSettings, Caller, DatasetsUrl, HubUrl, Peer,
     blobs::{self, BlobSettings, Blobs},
     chores::{self, Chore},
     server::{self, Check, Service},
@@ -35,7 +37,10 @@ use luthier_platform::{
 use luthier_protocol::Cache;
 use utoipa_actix_web::service_config::ServiceConfig;
 
-const MIGRATIONS: [(&str, &str); 1] = [("V1__experiments", include_str!("../migrations/V1__experiments.sql"))];
+const MIGRATIONS: [(&str, &str); 2] = [
+    ("V1__experiments", include_str!("../migrations/V1__experiments.sql")),
+    ("V2__published", include_str!("../migrations/V2__published.sql")),
+];
 
 #[derive(Args)]
 pub struct Settings {
@@ -45,15 +50,10 @@ pub struct Settings {
     backend: BackendSettings,
     #[command(flatten)]
     blobs: BlobSettings,
-    /// The datasets service's replicas, separated by commas
-    #[arg(
-        long,
-        env = "LUTHIER_DATASETS_URL",
-        default_value = "http://127.0.0.1:7472",
-        value_delimiter = ',',
-        value_name = "URL"
-    )]
-    datasets_url: Vec<reqwest::Url>,
+    #[command(flatten)]
+    datasets: DatasetsUrl,
+    #[command(flatten)]
+    hub: HubUrl,
     /// Holds up to 1 GiB of models' tokenizers, for checking recipes
     #[arg(long, env = "LUTHIER_CACHE_DIR", value_name = "DIR")]
     cache_dir: PathBuf,
@@ -72,6 +72,7 @@ struct Experiments {
     backend: Backend,
     blobs: Blobs,
     datasets: Peer,
+    hub: Peer,
     cache: Cache,
     settings: Settings,
 }
@@ -82,15 +83,16 @@ pub async fn run(settings: Settings) -> Result<()> {
     let backend = Backend::connect("experiments", &settings.backend, &MIGRATIONS).await?;
     let state = State::new(Experiments {
         blobs: Blobs::open(&settings.blobs, &backend.database).await?,
-        datasets: Peer::new("datasets", &settings.datasets_url, &backend.secret),
+        datasets: settings.datasets.peer(&backend),
+        hub: settings.hub.peer(&backend),
         cache: Cache::open(&settings.cache_dir, 1.0)?,
         backend: backend.clone(),
         settings,
     });
     let tidier = state.clone();
     spawn(chores::work(backend, async move |chore: &Chore| match chore.kind.as_str() {
-        blobs::REMOVAL => files::remove_if_unused(&tidier, &chore.subject).await,
-        _ => Ok(create::release_datasets(&tidier, &chore.subject).await?),
+        blobs::REMOVAL => tidier.blobs.remove_unless_named(&chore.subject).await,
+        _ => Ok(create::release(&tidier, &chore.subject).await?),
     }));
     server::serve(state.clone(), state.settings.listen).await
 }
@@ -139,6 +141,8 @@ impl Service for Experiments {
         routes.service(queue::pulse).service(queue::claim_run).service(queue::leave);
         routes.service(attempts::report).service(attempts::upload).service(attempts::commit);
         routes.service(attempts::fetch_file).service(attempts::fetch_dataset).service(secrets::reveal_secret);
+        routes.service(attempts::claim_model).service(attempts::read_model);
+        routes.service(exporting::context).service(exporting::note_publication);
     }
 
     async fn admit(&self, request: &HttpRequest) -> ApiResult<Option<Caller>> {
@@ -153,6 +157,10 @@ impl Service for Experiments {
 impl Experiments {
     async fn client(&self) -> ApiResult<deadpool_postgres::Client> {
         self.backend.database.client().await
+    }
+
+    fn models(&self, caller: &Caller, secret: Option<&str>) -> ApiResult<ServerModels> {
+        Ok(ServerModels::new(&self.cache, &self.settings.allow_folder, self.hub.client(caller)?, secret))
     }
 
     /// After a commit that changed an experiment's status or files.

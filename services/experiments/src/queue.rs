@@ -92,17 +92,8 @@ async fn assign(state: &State, run: &Run) -> ApiResult<Assignment> {
     let secret = secrets::credentials(state, run.project(), run.0.get("secret")).await?;
     let client = state.client().await?;
     let ([_, recipe], files) = (run.recipes(&client).await?, files::of(&client, run).await?);
-    let (hub_token, credentials) =
-        (secret.hub_token(), luthier_integrations::needed(&create::parse_recipe(&recipe)?, secret).0);
-    Ok(Assignment {
-        credentials,
-        experiment: run.id().into(),
-        project: run.project().into(),
-        recipe,
-        hub_token,
-        datasets,
-        files,
-    })
+    let credentials = luthier_integrations::needed(&create::parse_recipe(&recipe)?, secret).0;
+    Ok(Assignment { credentials, experiment: run.id().into(), project: run.project().into(), recipe, datasets, files })
 }
 
 /// Also hands back a run that the worker claimed as it was leaving.

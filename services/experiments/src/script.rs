@@ -5,7 +5,7 @@ use std::{fs::File, io::Seek, path::Path, time::Instant};
 use actix_web::{HttpResponse, body::SizedStream, get, http::header::ContentDisposition, web};
 use anyhow::{Result, ensure};
 use luthier_api::{Binary, Content, DatasetFile, ScriptFormat, ScriptQuery};
-use luthier_fetch::{Need, ServerModels, Whole};
+use luthier_fetch::{Need, Whole};
 use luthier_platform::{ApiError, ApiResult, Caller, Query, ensure_field};
 use luthier_prompts::Preparation;
 use luthier_protocol::{Cache, RunFolder};
@@ -22,7 +22,6 @@ use crate::{
     create::{dataset_files, parse_recipe},
     inherit::Inheritance,
     lifecycle::Run,
-    secrets,
 };
 
 /// The work is done while the caller waits.
@@ -50,22 +49,20 @@ pub async fn download_script(
     let [_, recipe] = run.recipes(&client).await?;
     drop(client);
     let (recipe, format) = (parse_recipe(&recipe)?, query.0.format.unwrap_or_default());
-    let token = secrets::credentials(&state, &caller.project, run.0.get("secret")).await?.hub_token();
     let (permit, scratch) =
         (EXPORTS.acquire().await.map_err(anyhow::Error::from)?, tempfile::tempdir().map_err(anyhow::Error::from)?);
     if recipe.earlier_experiment().is_some() {
         Inheritance::SameAs(id.clone()).fetch_without_weights(&state, &caller, scratch.path()).await?;
     }
     let inputs = fetch_inputs(&state, &caller, &recipe, scratch.path()).await?;
-    let models = ServerModels {
-        cache: state.cache.clone(),
-        allowed: state.settings.allow_folder.clone(),
-        project: caller.project,
-        token,
-    };
+    let mut models = state.models(&caller, run.0.get("secret"))?;
+    let found = models
+        .of_recipe(&recipe, &RunFolder::new(scratch.path()), Need::Config)
+        .await
+        .map_err(|error| ApiError::of_call("", error))?;
     let pack = move || {
-        let _permit = permit;
-        write(recipe, &inputs, &models, format, &scratch.path().canonicalize()?)
+        let _held = (permit, models);
+        write(recipe, &inputs, found, format, &scratch.path().canonicalize()?)
     };
     let (archive, bytes) =
         web::block(pack).await.map_err(anyhow::Error::from)?.map_err(|error| ApiError::invalid("", error))?;
@@ -119,12 +116,10 @@ async fn save(response: reqwest::Response, path: &Path) -> Result<()> {
 fn write(
     mut recipe: Recipe,
     inputs: &Inputs,
-    models: &ServerModels,
+    found: Option<Whole>,
     format: ScriptFormat,
     scratch: &Path,
 ) -> Result<(File, u64)> {
-    let (found, _held) = models.find(&recipe, &RunFolder::new(scratch), Need::Config)?;
-    models.cache.trim()?;
     let adapter = found.as_ref().and_then(Whole::adapter_name);
     let ((found, base), cache, out) =
         (Whole::settle(found, &mut recipe), &Cache::open(&scratch.join("cache"), 0.0)?, scratch.join("out"));

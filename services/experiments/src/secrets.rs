@@ -37,7 +37,7 @@ pub async fn reveal_secret(state: State, caller: Caller, id: Path<String>) -> Ap
 }
 
 pub async fn credentials(state: &State, project: &str, name: Option<&str>) -> ApiResult<Credentials> {
-    Ok(reveal(state, project, name).await?.map(|secret| Credentials::parse(&secret)).unwrap_or_default())
+    Ok(Credentials::of_secret(reveal(state, project, name).await?))
 }
 
 /// Set a secret

@@ -17,6 +17,8 @@ pub type Routes = fn(&mut ServiceConfig);
 pub struct Services {
     pub experiments: Routes,
     pub datasets: Routes,
+    pub artifacts: Routes,
+    pub hub: Routes,
 }
 
 #[derive(OpenApi)]
@@ -46,7 +48,7 @@ pub fn operations(service: Routes) -> Vec<(String, Vec<(Method, bool)>)> {
 
 impl Services {
     pub fn document(&self) -> String {
-        let mut document = describe(&[self.experiments, self.datasets, own_routes]);
+        let mut document = describe(&[self.experiments, self.datasets, self.artifacts, self.hub, own_routes]);
         document["info"] = json!({
             "title": "Luthier",
             "version": env!("CARGO_PKG_VERSION"),

@@ -14,11 +14,11 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use luthier_fetch::{Network, network};
 use luthier_platform::{
-    ApiResult, Backend, BackendSettings, Caller, Credential, Peer, chores,
+    ApiResult, ArtifactsUrl, Backend, BackendSettings, Caller, Credential, DatasetsUrl, ExperimentsUrl, HubUrl, Peer,
+    chores,
     server::{self, Check, Service},
 };
 use reqwest::Method;
-use url::Url;
 use utoipa_actix_web::service_config::ServiceConfig;
 
 use crate::admission::Admission;
@@ -32,24 +32,14 @@ pub struct Settings {
     listen: SocketAddr,
     #[command(flatten)]
     backend: BackendSettings,
-    /// The experiments service's replicas, separated by commas
-    #[arg(
-        long,
-        env = "LUTHIER_EXPERIMENTS_URL",
-        default_value = "http://127.0.0.1:7471",
-        value_delimiter = ',',
-        value_name = "URL"
-    )]
-    experiments_url: Vec<Url>,
-    /// The datasets service's replicas
-    #[arg(
-        long,
-        env = "LUTHIER_DATASETS_URL",
-        default_value = "http://127.0.0.1:7472",
-        value_delimiter = ',',
-        value_name = "URL"
-    )]
-    datasets_url: Vec<Url>,
+    #[command(flatten)]
+    experiments: ExperimentsUrl,
+    #[command(flatten)]
+    datasets: DatasetsUrl,
+    #[command(flatten)]
+    artifacts: ArtifactsUrl,
+    #[command(flatten)]
+    hub: HubUrl,
     /// Becomes an admin key, unless it is known already
     #[arg(long, env = "LUTHIER_API_KEY", hide_env_values = true, value_name = "KEY")]
     first_key: Option<String>,
@@ -77,6 +67,8 @@ struct Gateway {
     services: Services,
     experiments: Peer,
     datasets: Peer,
+    artifacts: Peer,
+    hub: Peer,
     upload_bytes: u64,
     document: web::Bytes,
 }
@@ -98,8 +90,10 @@ pub async fn run(settings: Settings, services: Services) -> Result<()> {
     let state = State::new(Gateway {
         admission: Admission::new(Credential::new(&settings.worker_token), settings.rate_limit),
         network: Network::new(settings.allow_network),
-        experiments: Peer::new("experiments", &settings.experiments_url, &backend.secret),
-        datasets: Peer::new("datasets", &settings.datasets_url, &backend.secret),
+        experiments: settings.experiments.peer(&backend),
+        datasets: settings.datasets.peer(&backend),
+        artifacts: settings.artifacts.peer(&backend),
+        hub: settings.hub.peer(&backend),
         upload_bytes: u64::from(settings.upload_limit_mib.get()) << 20,
         document: services.document().into(),
         services,
@@ -146,10 +140,14 @@ impl Service for Gateway {
 
     async fn checks(&self) -> Vec<Check> {
         let mut checks = self.backend.checks().await;
-        for (name, peer) in [("experiments", &self.experiments), ("datasets", &self.datasets)] {
-            checks
-                .push(Check::required(name, peer.call(Method::GET, "/readyz", None, |request| request).await.is_ok()));
-        }
+        let is_ready = async |peer: &Peer| peer.call(Method::GET, "/readyz", None, |request| request).await.is_ok();
+        checks.extend([
+            Check::required("experiments", is_ready(&self.experiments).await),
+            Check::required("datasets", is_ready(&self.datasets).await),
+            // Runs that are under way go on without these.
+            Check::optional("artifacts", is_ready(&self.artifacts).await),
+            Check::optional("hub", is_ready(&self.hub).await),
+        ]);
         checks
     }
 }

@@ -17,7 +17,7 @@ use luthier_platform::{ApiError, ApiResult, Caller, Credential, JSON_BYTES, NoQu
 use reqwest::{Body, Method, RequestBuilder};
 use tokio::sync::mpsc;
 
-use crate::{Gateway, State, document::operations};
+use crate::{Gateway, Routes, State, document::operations};
 
 /// No other header of a caller's reaches a service.
 const PASSED_ON: [&str; 6] =
@@ -26,14 +26,19 @@ const PASSED_ON: [&str; 6] =
 type Choice = fn(&Gateway) -> &Peer;
 
 pub fn add_routes(routes: &mut web::ServiceConfig, gateway: &Gateway) {
-    let (experiments, datasets): (Choice, Choice) = (|gateway| &gateway.experiments, |gateway| &gateway.datasets);
+    let services: [(Routes, Choice); 4] = [
+        (gateway.services.experiments, |gateway| &gateway.experiments),
+        (gateway.services.datasets, |gateway| &gateway.datasets),
+        (gateway.services.artifacts, |gateway| &gateway.artifacts),
+        (gateway.services.hub, |gateway| &gateway.hub),
+    ];
     let handler = |peer: Choice, takes_query: bool| {
         move |state: State, request: HttpRequest, body: Payload, query: ApiResult<Query<NoQuery>>| async move {
             query.err().filter(|_| !takes_query).map_or(Ok(()), Err)?;
             forward(peer, state, request, body).await
         }
     };
-    for (service, peer) in [(gateway.services.experiments, experiments), (gateway.services.datasets, datasets)] {
+    for (service, peer) in services {
         for (path, methods) in operations(service) {
             let allowed = methods.iter().map(|(method, _)| method.as_str()).collect::<Vec<_>>().join(", ");
             let resource = web::resource(path).default_service(web::to(move || refuse_method(allowed.clone())));
@@ -42,7 +47,7 @@ pub fn add_routes(routes: &mut web::ServiceConfig, gateway: &Gateway) {
             }));
         }
     }
-    routes.route(&format!("{}/{{rest:.*}}", worker::PREFIX), web::to(handler(experiments, true)));
+    routes.route(&format!("{}/{{rest:.*}}", worker::PREFIX), web::to(handler(|gateway| &gateway.experiments, true)));
 }
 
 async fn refuse_method(allowed: String) -> actix_web::CustomizeResponder<ApiResult<HttpResponse>> {

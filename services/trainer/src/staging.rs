@@ -49,22 +49,19 @@ pub async fn stage(attempt: &Attempt<'_>) -> Result<(TrainRequest, Vec<Held>)> {
 }
 
 async fn model(attempt: &Attempt<'_>, recipe: &Recipe) -> Result<(Option<Whole>, Vec<Held>)> {
-    let (Attempt { worker, assignment, .. }, mut tries) = (attempt, 0);
-    let models = ServerModels {
-        cache: worker.cache.clone(),
-        allowed: worker.settings.allow_folder.clone(),
-        project: assignment.project.clone(),
-        token: assignment.hub_token.clone(),
-    };
+    let (worker, run, mut tries) = (attempt.worker, attempt.run_folder(), 0);
     loop {
-        let (models, recipe, run) = (models.clone(), recipe.clone(), attempt.run_folder());
-        let mut fetch = spawn_blocking(move || models.find(&recipe, &run, Need::Weights));
+        let mut models =
+            ServerModels::new(&worker.cache, &worker.settings.allow_folder, attempt.client.within("attempt"), None);
+        let mut fetch =
+            std::pin::pin!(async { Ok((models.of_recipe(recipe, &run, Need::Weights).await?, models.into_held())) });
         let fetched = match tokio::time::timeout(Duration::from_secs(2), &mut fetch).await {
             Ok(fetched) => fetched,
             Err(_) => attempt.spool.note("downloading the model").map(|()| fetch)?.await,
         };
         tries += 1;
-        match fetched? {
+        match fetched {
+            Err(error) if is_stale(&error) => return Err(error),
             Err(error) if !luthier_fetch::is_transient(&error) => return Err(error).bad_input(),
             Err(error) if tries < HUB_TRIES => attempt.spool.warn(&format!("{error:#}; trying again"))?,
             result => return result,

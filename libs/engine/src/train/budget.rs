@@ -55,7 +55,7 @@ impl Budget {
             .min(job.schedule.steps.div_ceil(interval.unwrap_or(1)))
             .saturating_sub(run.checkpoints().steps().len())
             .max(1) as u64;
-        let saved = if job.plan.adapter.is_none() && job.schedule.steps > 0 {
+        let saved = if job.trainee.plan.adapter.is_none() && job.schedule.steps > 0 {
             footprint.parameters
         } else {
             footprint.trained_parameters

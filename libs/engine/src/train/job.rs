@@ -3,7 +3,6 @@
 
 use std::{
     cell::Cell,
-    path::Path,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -11,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use luthier_arch::TaskHead;
 use luthier_prompts::{ChatFormat, Dataset, Labelling, Preparation, Rows};
 use luthier_protocol::{BadInput, Event, Held, Manifest, RunFolder, Status, TrainRequest};
-use luthier_recipe::{Recipe, Task, forbidden_changes, split_revision};
-use luthier_weights::{Adapter, BaseModel, Plan};
+use luthier_recipe::{Recipe, Task, forbidden_changes};
+use luthier_weights::{Adapter, BaseModel, Plan, Trainee};
 
 use super::{Interrupted, budget::Budget, judging, schedule::Schedule};
 use crate::{
@@ -27,10 +26,7 @@ pub struct Job {
     /// With every default filled in.
     pub recipe: Recipe,
     pub manifest: Manifest,
-    pub base: BaseModel,
-    /// The adapter that training goes on from.
-    pub start: Option<Adapter>,
-    pub plan: Plan,
+    pub trainee: Trainee,
     pub labelling: Labelling,
     pub budget: Budget,
     pub train: Rows,
@@ -82,7 +78,7 @@ impl Job {
 
     fn settle(
         TrainRequest { recipe, base_name, .. }: &TrainRequest,
-        (mut base, mut start, _held): (BaseModel, Option<Adapter>, Option<Held>),
+        (base, start, _held): (BaseModel, Option<Adapter>, Option<Held>),
         mut dataset: Dataset,
         created: i64,
         hardware: &Hardware,
@@ -91,27 +87,10 @@ impl Job {
         let mut recipe = recipe.clone();
         let head = dataset.settle(&mut recipe, &base.config)?;
         let Dataset { format, labelling, targets, train, validation, mut warnings, hash, .. } = dataset;
-        base.reshape(labelling.vocabulary, head)?;
-        if recipe.is_fresh() {
-            base.randomise(&recipe);
-        }
-        let mut plan = Plan::new(&mut recipe, &base.config, start.as_ref().map(|start| &start.config), &base.replaced)?;
-        let budget = Budget::new(&recipe, &base.config, &plan, hardware)?;
-        base.quantization = plan.quantization;
-        if start.as_ref().is_none_or(|start| start.config.extras.quantization.is_none()) {
-            // What is trained is never quantised, unless the starting model had it so.
-            base.replaced.extend(plan.trained.iter().map(|tensor| tensor.name.clone()));
-        }
-        let base_hash = Path::new(base_name).is_absolute().then(|| base.hash()).transpose()?;
-        let manifest = Manifest::new(created, hash, base_hash.clone(), start.as_ref().map(Adapter::hash).transpose()?);
-        if let Some(adapter) = &mut plan.adapter {
-            let is_own = run.path().join(RunFolder::BASE).canonicalize().is_ok_and(|own| own == base.folder);
-            let (name, revision) = split_revision(if is_own { RunFolder::BASE_FROM_MODEL } else { base_name });
-            (adapter.base_model_name_or_path, adapter.revision, adapter.extras.base_hash) =
-                (name.into(), revision.map(Into::into), base_hash);
-        } else if let Some(start) = start.take() {
-            base.merge(start);
-        }
+        let trainee = Trainee::new((base, start), base_name, (labelling.vocabulary, head), &mut recipe, run)?;
+        let Trainee { base, plan, hashes: [base_hash, start_hash], .. } = &trainee;
+        let budget = Budget::new(&recipe, &base.config, plan, hardware)?;
+        let manifest = Manifest::new(created, hash, base_hash.clone(), start_hash.clone());
 
         let trains_head = plan.trained.iter().any(|tensor| base.layout.is_named(&tensor.name, "head"));
         if !format.base_knows_end && !trains_head && recipe.task == Task::Chat && !recipe.only_evaluates() {
@@ -151,9 +130,7 @@ impl Job {
             Self {
                 recipe,
                 manifest,
-                base,
-                start,
-                plan,
+                trainee,
                 labelling,
                 budget,
                 train,

@@ -66,11 +66,12 @@ fn train_in(run: &RunFolder, request: TrainRequest, caller: &Caller) -> Result<S
     {
         if run.recipe()?.is_some_and(|saved| saved.model != job.recipe.model) {
             // The base model's folder has moved.
-            job.plan
+            job.trainee
+                .plan
                 .adapter
                 .iter()
                 .filter(|_| summary.steps > 0)
-                .try_for_each(|adapter| adapter.save_config(&run.model(), &job.base))?;
+                .try_for_each(|adapter| adapter.save_config(&run.model(), &job.trainee.base))?;
             run.write_recipe(&job.recipe)?;
         }
         emit(&Event::Note { message: "this run has already finished".into() });

@@ -81,7 +81,9 @@ impl Trainer<'_> {
     /// A model that is only scored has its start at hand only if that is its base model without the adapter.
     fn use_base_as_reference(&mut self) -> Result<()> {
         let job = self.job;
-        if job.start.as_ref().is_none_or(|start| start.config.extras.continues) || !job.base.replaced.is_empty() {
+        if job.trainee.start.as_ref().is_none_or(|start| start.config.extras.continues)
+            || !job.trainee.base.replaced.is_empty()
+        {
             let message = "the loss, rewards and accuracy are left out, since they need the model that this one began from; \
                 `--set training.loss=simpo` gives ones that need no reference";
             self.reference.is_missing = true;

@@ -73,25 +73,33 @@ impl Trainer<'_> {
     }
 
     fn write_model(&self) -> Result<()> {
-        let base = &self.job.base;
+        let trainee = &self.job.trainee;
         if self.run.model().exists() {
             atomic::remove_folder(&self.run.model())?;
         }
-        let write = |layout: &TensorLayout, out: &mut dyn Write| match self.optimizer.weight(layout) {
-            Some(trained) => Ok(with_bytes(trained, |bytes| out.write_all(bytes))?),
-            None => base.write_values(layout, FloatType::Fp32, out),
+        let trained = |layout: &TensorLayout, out: &mut dyn Write| {
+            self.optimizer.weight(layout).map(|trained| Ok(with_bytes(trained, |bytes| out.write_all(bytes))?))
         };
         atomic::write_folder(&self.run.model(), |folder| {
+            self.model.format.save(folder, &trainee.base.config)?;
+            trainee.save(folder, trained)
+        })
+    }
+
+    /// With this, any checkpoint can be exported, without the data and while the run goes on.
+    pub fn write_format(&self) -> Result<()> {
+        let base = &self.job.trainee.base;
+        if self.run.format().exists() {
+            atomic::remove_folder(&self.run.format())?;
+        }
+        atomic::write_folder(&self.run.format(), |folder| {
             self.model.format.save(folder, &base.config)?;
-            match &self.job.plan.adapter {
-                Some(adapter) => adapter.save(folder, base, write),
-                None => base.save_as(folder, FloatType::Fp32, write),
-            }
+            base.save_config(folder, FloatType::Fp32)
         })
     }
 
     fn write_predictions(&self, rows: &Rows, evaluation: &Evaluation) -> Result<()> {
-        let (head, settings) = (self.job.base.config.task_head.as_ref(), &self.job.recipe.evaluation);
+        let (head, settings) = (self.job.trainee.base.config.task_head.as_ref(), &self.job.recipe.evaluation);
         let prediction = |(row, measured): (usize, &Measured)| {
             let ((prompt, target), answer) = (self.question(rows, row)?, evaluation.answers.get(row));
             let mut scores = self.scores(std::slice::from_ref(measured));

@@ -69,8 +69,8 @@ impl<'a> Trainer<'a> {
             hardware,
             meter,
             model,
-            objective: objective::of(&job.recipe, job.base.config.task_head.as_ref()),
-            optimizer: Optimizer::new(parameters, &job.recipe, &job.base.layout),
+            objective: objective::of(&job.recipe, job.trainee.base.config.task_head.as_ref()),
+            optimizer: Optimizer::new(parameters, &job.recipe, &job.trainee.base.layout),
             reference: Reference::new(job),
             journal,
             limits,
@@ -82,6 +82,9 @@ impl<'a> Trainer<'a> {
             environment,
             last_save: Instant::now(),
         };
+        if !job.recipe.only_evaluates() {
+            trainer.write_format()?;
+        }
         Ok((trainer, checkpoint))
     }
 
@@ -95,11 +98,11 @@ impl<'a> Trainer<'a> {
 }
 
 fn load(job: &Job, format: ChatFormat, placement: Placement) -> Result<(Model, Vec<Parameter>)> {
-    let (network, mut parameters) = Network::load(&job.base, placement, &job.plan.trained)?;
-    let adapter = job.plan.adapter.as_ref().map(|config| match &job.start {
+    let (network, mut parameters) = Network::load(&job.trainee.base, placement, &job.trainee.plan.trained)?;
+    let adapter = job.trainee.plan.adapter.as_ref().map(|config| match &job.trainee.start {
         Some(start) if job.recipe.only_evaluates() => Lora::load(start, &network),
         start => Lora::trained(
-            (config, &job.plan.layers),
+            (config, &job.trainee.plan.layers),
             start.as_ref(),
             &network,
             job.recipe.training.seed,
@@ -107,8 +110,8 @@ fn load(job: &Job, format: ChatFormat, placement: Placement) -> Result<(Model, V
         ),
     });
     let rows_share_starts = job.recipe.augmentation.neftune == 0.0
-        && job.plan.dropout == Default::default()
-        && job.base.config.encoder.is_none()
+        && job.trainee.plan.dropout == Default::default()
+        && job.trainee.base.config.encoder.is_none()
         && job.recipe.lora.get().is_none_or(|lora| lora.dropout == 0.0);
     Ok((Model { adapter: adapter.transpose()?.map(Rc::new), network, format, rows_share_starts }, parameters))
 }

@@ -135,7 +135,7 @@ impl<'a> Trainer<'a> {
         let training = Training {
             recompute: recipe.training.recompute,
             noise: recipe.augmentation.neftune,
-            dropout: self.job.plan.dropout,
+            dropout: self.job.trainee.plan.dropout,
         };
         let (mut exponent, mut since) = match self.progress.loss_scale {
             _ if !is_scaled => (0, step),

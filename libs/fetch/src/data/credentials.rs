@@ -53,6 +53,10 @@ impl Credentials {
         Self([(whole.into(), secret.into())].into())
     }
 
+    pub fn of_secret(secret: Option<String>) -> Self {
+        secret.map(|secret| Self::parse(&secret)).unwrap_or_default()
+    }
+
     pub fn hub_token(&self) -> Option<String> {
         self.get("HF_TOKEN").map(Into::into)
     }

@@ -4,7 +4,7 @@ mod bucket;
 mod credentials;
 mod download;
 mod hub;
-mod web;
+pub(crate) mod web;
 
 use std::sync::Arc;
 
@@ -69,8 +69,13 @@ pub async fn list(place: &Place, credentials: &Credentials, network: &Network) -
 
 /// Without a URL's password and query, which may be secret.
 pub fn describe(place: &Place) -> String {
-    let address = [&place.hub, &place.from, &place.source].into_iter().flatten().next().cloned().unwrap_or_default();
-    let Some((scheme, rest)) = address.split_once("://") else { return address };
+    without_credentials(
+        [&place.hub, &place.from, &place.source].into_iter().flatten().next().map_or("", String::as_str),
+    )
+}
+
+pub fn without_credentials(address: &str) -> String {
+    let Some((scheme, rest)) = address.split_once("://") else { return address.into() };
     let rest = rest.split(['?', '#']).next().unwrap_or_default();
     let host_end = rest.find('/').unwrap_or(rest.len());
     format!("{scheme}://{}", &rest[rest[..host_end].rfind('@').map_or(0, |at| at + 1)..])

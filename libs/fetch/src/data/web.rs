@@ -28,7 +28,16 @@ fn header_of<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn passing(error: reqwest::Error) -> anyhow::Error {
+/// In seconds: until the Hub's window of requests ends, if none are left in it, or else `Retry-After`.
+pub fn asked_pause(response: &Response) -> Option<u64> {
+    let limit = |key: &str| {
+        header_of(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix(key)?.parse::<u64>().ok())
+    };
+    let window = limit("t=").filter(|_| limit("r=") == Some(0)).map(|seconds| seconds.saturating_add(1));
+    window.or_else(|| header_of(response, "retry-after")?.parse().ok())
+}
+
+pub fn passing(error: reqwest::Error) -> anyhow::Error {
     let is_final = is_refusal(&error) || error.is_builder() || error.is_redirect();
     let cause = anyhow::Error::from(error.without_url()).root_cause().to_string();
     if is_final { anyhow::anyhow!(cause) } else { io::Error::other(cause).into() }
@@ -49,8 +58,7 @@ pub async fn send(request: &RequestBuilder) -> Result<Response> {
                 Ok(response) if response.status().is_success() => return Ok(response),
                 Ok(response) => match response.status() {
                     status if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
-                        let asked = header_of(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
-                        (io::Error::other(format!("the server answered {status}")).into(), asked)
+                        (io::Error::other(format!("the server answered {status}")).into(), asked_pause(&response))
                     }
                     status => {
                         bail!("the server answered {status}; check the name, and, if it is private, the credentials")

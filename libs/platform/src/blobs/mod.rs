@@ -5,13 +5,21 @@ mod folder;
 mod reply;
 mod s3;
 
-use std::{fmt::Display, ops::Range, time::Duration};
+use std::{
+    fmt::Display,
+    ops::Range,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use actix_web::rt::spawn;
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use clap::Args;
-use futures_util::{Stream, StreamExt, stream::BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use luthier_protocol::Meter;
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
 
 use self::{folder::Folder, s3::Bucket};
 use crate::{ApiError, ApiResult, Database, Sql, chores, input::broken_body, server::Check};
@@ -124,9 +132,33 @@ impl Blobs {
         chunks.map_err(unavailable)?.ok_or_else(|| anyhow!("{NAME} has lost {key}, or the end of it").into())
     }
 
-    /// Where the store is a folder: the blob's file, which never changes.
-    pub fn path(&self, key: &str) -> Option<std::path::PathBuf> {
-        if let Store::Folder(folder) = &self.store { Some(folder.0.join(key)) } else { None }
+    /// Puts part of a blob at `path`, for reading: where it is the whole of a file in a folder, as a link to that.
+    pub async fn copy_to(&self, key: &str, range: Range<u64>, path: &Path) -> ApiResult<()> {
+        let (is_whole, mut chunks) = (
+            |file: &PathBuf| range.start == 0 && file.metadata().is_ok_and(|file| file.len() == range.end),
+            self.read(key, range.clone()).await?,
+        );
+        if let Store::Folder(folder) = &self.store
+            && let Some(file) = Some(folder.0.join(key)).filter(is_whole)
+        {
+            return Ok(tokio::fs::symlink(file, path).await.map_err(anyhow::Error::from)?);
+        }
+        let mut file = tokio::fs::File::create(path).await.map_err(anyhow::Error::from)?;
+        while let Some(chunk) = chunks.try_next().await.map_err(|error| ApiError::unavailable(NAME, error))? {
+            file.write_all(&chunk).await.map_err(anyhow::Error::from)?;
+        }
+        Ok(file.flush().await.map_err(anyhow::Error::from)?)
+    }
+
+    /// Stores a file, as [`Self::receive`] does a body.
+    pub async fn receive_file(&self, key: String, path: &Path, meter: &Meter) -> ApiResult<Received> {
+        let file = tokio::fs::File::open(path).await.map_err(anyhow::Error::from)?;
+        meter.begin("storing", file.metadata().await.map_err(anyhow::Error::from)?.len());
+        self.receive(
+            key,
+            ReaderStream::with_capacity(file, 1 << 20).inspect_ok(|chunk| _ = meter.advance(chunk.len() as u64)),
+        )
+        .await
     }
 
     /// For a range that is known to be small.
@@ -142,6 +174,13 @@ impl Blobs {
             Store::Folder(folder) => folder.remove(key).await,
             Store::S3(bucket) => bucket.remove(key).await,
         }
+    }
+
+    /// For a service whose `files` rows may share a `blob`.
+    pub async fn remove_unless_named(&self, key: &str) -> Result<()> {
+        let is_named =
+            self.database.client().await?.row("SELECT FROM files WHERE blob = $1 LIMIT 1", &[&key]).await?.is_some();
+        if is_named { Ok(()) } else { self.remove(key).await }
     }
 
     pub async fn check(&self) -> Check {

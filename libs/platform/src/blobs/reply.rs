@@ -13,11 +13,11 @@ use super::Blobs;
 use crate::{ApiError, ApiResult};
 
 impl Blobs {
-    /// Honours one `Range`, and `If-Range`.
+    /// The file of `bytes` bytes that starts at `start` in a blob. Honours one `Range`, and `If-Range`.
     pub async fn reply(
         &self,
         request: &HttpRequest,
-        key: &str,
+        (key, start): (&str, u64),
         name: &str,
         bytes: i64,
         hash: &str,
@@ -35,8 +35,13 @@ impl Blobs {
             }
             _ => 0..length,
         };
-        reply.content_type("application/octet-stream").insert_header(ContentDisposition::attachment(name));
+        reply
+            .content_type("application/octet-stream")
+            .insert_header(ContentDisposition::attachment(name.rsplit('/').next().unwrap_or(name)));
         reply.insert_header((header::ETAG, tag)).insert_header((header::ACCEPT_RANGES, "bytes"));
-        Ok(reply.body(SizedStream::new(range.end - range.start, self.read(key, range).await?)))
+        Ok(reply.body(SizedStream::new(
+            range.end - range.start,
+            self.read(key, start + range.start..start + range.end).await?,
+        )))
     }
 }

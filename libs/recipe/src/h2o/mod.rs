@@ -96,10 +96,9 @@ impl Importer<'_> {
         let branch = branch.filter(|branch| branch != "main" && !model.starts_with(['/', '.']));
         self.put("model", branch.map_or(model.clone(), |branch| format!("{model}@{branch}")));
         if let Some(path) = self.source.name("architecture.pretrained_weights", "")? {
-            bail!(
-                "architecture.pretrained_weights: {path} cannot be read; clear this key, and set llm_backbone to that \
-                 experiment's adapter_model folder or its downloaded model"
-            );
+            let folder = path.rsplit_once('/').map_or(".", |(folder, _)| folder);
+            self.put("model", folder);
+            self.note(true, &format!("architecture.pretrained_weights: run `luthier import-run {folder} --output DIR`, and make DIR the model"));
         }
         Ok(())
     }
@@ -165,12 +164,18 @@ mod tests {
     }
 
     #[test]
+    fn earlier_weights_are_named_by_their_experiment() {
+        let Import { recipe, notes } =
+            imported("{training: {}, architecture: {pretrained_weights: /a/b/checkpoint.pth}}").unwrap();
+        assert!(recipe["model"] == "/a/b" && notes[0].contains("import-run /a/b "));
+    }
+
+    #[test]
     fn what_cannot_be_carried_over_is_refused_by_key() {
         for (yaml, expected) in [
             ("training: {use_rlhf: true}", "RLHF"),
             ("training: {optimizer: Lion}", "training.optimizer: expected one of"),
             ("training: {epochs: many}", "training.epochs: expected a number"),
-            ("{training: {}, architecture: {pretrained_weights: a.pth}}", "adapter_model"),
             ("task: chat", "not an H2O"),
         ] {
             let message = format!("{:#}", imported(yaml).err().unwrap());

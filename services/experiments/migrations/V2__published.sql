@@ -1,0 +1,2 @@
+-- Where its model was last published.
+ALTER TABLE experiments ADD published json;
