@@ -1,4 +1,4 @@
-"""Converting a checkpoint beside PyTorch, and merging beside PEFT: whole processes, in turn, on files in memory's cache."""
+"""Converting a checkpoint beside PyTorch, and merging beside PEFT: whole processes, in turn, on cached files."""
 
 import argparse
 import multiprocessing

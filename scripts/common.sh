@@ -7,6 +7,8 @@ tools=${LUTHIER_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/luthier}
 # shellcheck disable=SC2034
 binaries=${CARGO_TARGET_DIR:-$root/target}/release
 export HF_HUB_DISABLE_TELEMETRY=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# A wait of years, which some machines ask for, overflows in the Hub's Python client.
+export HF_HUB_ETAG_TIMEOUT=300
 
 say() { printf '\n== %s\n' "$*" >&2; }
 fail() {

@@ -37,15 +37,21 @@ def make_run(folder, base, lora=True, dtype="float32", head=None, outputs=1, dat
     """Gives the model that it holds."""
     torch.manual_seed(1)
     backbone, training = reference.load(base), {"lora": lora, "lora_r": 2, "lora_alpha": 16, **(training or {})}
+    is_neox = backbone.config.model_type == "gpt_neox"
     if added:
         backbone.resize_token_embeddings(backbone.config.vocab_size + added, mean_resizing=False)
     if lora:
         options = {"use_dora": training.get("use_dora", False), "init_lora_weights": False}
-        backbone = get_peft_model(backbone, LoraConfig(r=2, lora_alpha=16, target_modules="all-linear", **options))
+        linears = [name for name, layer in backbone.named_modules() if isinstance(layer, torch.nn.Linear)]
+        targets = [name.split(".")[-1] for name in linears if "head" not in name or is_neox]
+        backbone = get_peft_model(backbone, LoraConfig(r=2, lora_alpha=16, target_modules=targets, **options))
     model = Model(backbone, head, outputs).eval()
     for name, parameter in model.named_parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.02 * (not lora or "embed" in name or "magnitude" in name))
-    weights = model.state_dict()
+    # Its name before Transformers 5.
+    weights = {
+        name.replace("lm_head", "embed_out" if is_neox else "lm_head"): t for name, t in model.state_dict().items()
+    }
     for name in [name for name in weights if name.endswith("base_layer.weight") and dtype.startswith("int")]:
         weights |= quantised(name, weights[name], dtype)
     folder.mkdir()

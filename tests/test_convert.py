@@ -36,7 +36,8 @@ def convert(tmp_path):
 
 
 def bits(tensor):
-    return tensor.dtype, tensor.shape, bytes(tensor.clone(memory_format=torch.contiguous_format).untyped_storage())
+    flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
+    return tensor.dtype, tensor.shape, flat.view(torch.uint8).numpy().tobytes()
 
 
 def assert_same(found, expected):
@@ -150,6 +151,10 @@ def test_other_layouts(convert, tmp_path):
             assert_same(convert(saved, name="in.PTH", **form)[0], weights)
     assert_same(convert({"state_dict": {"a": vectors}, "ema": weights}, "--key=ema")[0], weights)
     assert_same(convert({"g": {"a": vectors}, "d": [vectors]})[0], {"g.a": vectors, "d.0": vectors})
+    nested = {"g": {"ema": weights}, "opt_g": moments | {"param_groups": []}}
+    assert_same(convert(nested)[0], {f"g.ema.{name}": tensor for name, tensor in weights.items()})
+    assert_same(convert(nested, "--key=g.ema")[0], weights)
+    assert "no .gguf file" in driver.run("convert", tmp_path / "in.ckpt", tmp_path / "a.gguf").stderr
 
     for holder in ({"*": vectors}, torch.nn.ParameterDict({"*": vectors})):
         saved = {"string_to_token": {"*": torch.tensor(265)}, "string_to_param": holder, "name": "lute", "step": 500}
@@ -186,7 +191,8 @@ def test_bad_files_get_a_clear_error_and_leave_nothing(tmp_path):
         (saved(every_kind(), **FORMS["legacy"])[:-3], "cut short"),
         (saved({"a": torch.ones(1).expand(10**6, 10**6)}), "far more than it holds"),
         (len(header).to_bytes(8, "little") + header, "its header describes"),
-        (saved(endless), "more than 2000000 entries"),
+        (saved(endless), "far more entries"),
+        (saved({"a": {"k" * 200_000: torch.ones(1)}}), "name is too long"),
         (saved({"a": torch.eye(3).to_sparse()}), "`a`: it is sparse"),
         (saved({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}), "would be called `a.b`"),
         (saved({"epoch": 3}), "no tensors"),

@@ -10,9 +10,8 @@ import gguf
 import httpx
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import driver
@@ -131,9 +130,20 @@ def like_llama_2():
 
 def test_a_tokenizer_like_sentencepiece_and_one_of_characters(project):
     model = make_model(project.folder / "base", tokenizer=like_llama_2())
-    run = project.train({"model": model, "data.added_tokens": ["fret"]})
+    run = project.train({"model": model, "data.added_tokens": ["fret"], "name": "Phi3 baseline"})
     with llama_cpp(export(project, run, "f16")) as call:
         assert_same_tokens(call, AutoTokenizer.from_pretrained(run / "model"))
+
+    tokenizer = like_llama_2()
+    tokenizer.add_tokens(["<unk>", "<|endoftext|>"], special_tokens=True)
+    tokenizer.add_tokens(
+        [AddedToken(text, rstrip=True, normalized=False) for text in ("<|im_start|>", "<|im_end|>")], True
+    )
+    run = project.train({"model": make_model(project.folder / "stripping", tokenizer=tokenizer)}, "as-phi")
+    with llama_cpp(export(project, run, "f16")) as call:
+        assert_same_tokens(
+            call, AutoTokenizer.from_pretrained(run / "model"), ["<|im_start|>\nno<|im_end|>\n<|im_end|>"]
+        )
 
     (project.folder / "text.txt").write_text("the neck bends, the fret rings.\n" * 40)
     shape = {"layers": 2, "heads": 2, "width": 32, "context": 32}
@@ -147,7 +157,6 @@ def test_a_tokenizer_like_sentencepiece_and_one_of_characters(project):
 def test_what_llama_cpp_would_compute_otherwise_is_refused(project, tiny):
     tokenizer = make_tokenizer()
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
-    torch.manual_seed(0)
     for name, settings, message in [
         ("gelu", {"model": tiny("mistral")}, "would use Silu"),
         ("lower", {"model": make_model(project.folder / "base", tokenizer=tokenizer)}, "does not normalise"),

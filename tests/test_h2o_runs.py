@@ -67,6 +67,13 @@ def test_a_head_on_the_logits_predicts_the_same(project, tiny, head, outputs, co
     assert driver.results("evaluate", run, "--data", rows)[0]["validation"]["loss"] > 0
 
 
+@torch.no_grad()
+def test_an_adapter_on_pythia_s_last_layer_is_kept(project, tiny):
+    model = make_run(project.folder / "h2o", tiny("gpt_neox"))
+    merged = reference.load(project.export(imported(project), "merged"))
+    assert_close(reference.logits(merged, [IDS]), model(IDS), 2e-4)
+
+
 def test_a_config_that_does_not_fit_its_checkpoint_is_refused(project, tiny):
     make_run(project.folder / "h2o", tiny("llama"), training={"lora_r": 8})
     for options, message in [([], "not the one that its cfg.yaml"), (["--backbone", tiny("gpt2")], "not those of")]:

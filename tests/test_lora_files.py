@@ -103,8 +103,12 @@ def pair(module, dtype=torch.float16, size=0.02):
 
 
 def test_lycoris_metadata_and_precision(tool, tmp_path):
-    scaled = {name: torch.randn(3) for name in ("lycoris_a.diff", "lycoris_a.diff_b", "lycoris_n.w_norm")}
+    scaled = {
+        name: torch.randn(3)
+        for name in ("lycoris_a.diff", "lycoris_a.diff_b", "lycoris_n.w_norm", "x.qkv_lora1.up.weight")
+    }
     kept = {"lora_unet_a.alpha": torch.tensor(0.3), "bundle_emb.lute.string_to_param.*": torch.ones(2)}
+    kept["x.alpha"] = torch.tensor(1.0)
     tensors = {**pair("lora_unet_a"), **scaled, **kept}
     metadata = {"ss_network_dim": "4", "note": "é\n", "sshs_model_hash": "old", "sshs_legacy_hash": "old"}
     found, own, _ = tool("rescale", tensors, "--factor=2", metadata=metadata)
@@ -114,7 +118,10 @@ def test_lycoris_metadata_and_precision(tool, tmp_path):
     fresh = hashlib.sha256(data[8 + int.from_bytes(data[:8], "little") :]).hexdigest()
     assert own == {"ss_network_dim": "4", "note": "é\n", "sshs_model_hash": fresh}
     found, *_ = tool("rescale", tensors, "--factor=2", "--dtype=bf16")
-    assert {name for name, tensor in found.items() if tensor.dtype != torch.bfloat16} == {"lora_unet_a.alpha"}
+    assert {name for name, tensor in found.items() if tensor.dtype != torch.bfloat16} == {
+        "lora_unet_a.alpha",
+        "x.alpha",
+    }
 
     for size, factor in [(1e-4, 0.01), (1000, 100)]:
         tensors = pair("lora_unet_a", size=size)
@@ -131,6 +138,7 @@ def test_what_has_no_exact_answer_is_refused(tool):
         ({**pair("a"), "a.lora_magnitude_vector": one}, 2, "DoRA"),
         ({"a.oft_blocks": one}, 2, "OFT"),
         ({**pair("a"), "base_model.model.score.weight": one}, 2, "replaces a weight"),
+        ({**pair("a"), "a.base_layer.bias": one}, 2, "replaces a weight"),
         ({**pair("a"), "b.lora_down.weight": one}, 2, "`b` lacks"),
         ({"decoder.up.0.weight": one}, 2, "not a LoRA"),
         *[(pair("a"), factor, "0.01 to 100") for factor in (0, 0.009, -1, 101)],

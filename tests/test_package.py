@@ -1,6 +1,8 @@
 """Checkpoints and runs as torch.package archives."""
 
+import contextlib
 import os
+import re
 import shutil
 
 import pytest
@@ -59,6 +61,8 @@ def test_what_cannot_be_carried_is_named(run):
     assert "`extra`: it holds a Extra" in driver.run("package", checkpoint).stderr
     (run / "config.yaml").unlink()
     assert "--class" in driver.run("package", checkpoint, "--code", run / "code").stderr
+    (run / "code/own.py").write_text("class Net: ...")
+    assert "called `Nett`" in driver.run("package", checkpoint, "--code", run / "code", "--class=own.Nett").stderr
     assert not list(run.rglob("*.pt"))
 
 
@@ -71,6 +75,41 @@ def test_a_plain_checkpoint_with_a_class_that_is_installed(tmp_path):
     assert torch.equal(loaded.weight, model.weight) and loaded.hyper_parameters["own"] == {1}
 
 
+NET = """
+import logging, typing, torch
+
+class Net(torch.nn.Module):
+    def __init__(self, shape: tuple[int, int], gains: dict[int, float], kind: torch.dtype,
+                 make: typing.Callable[[], torch.nn.Module], pair):
+        super().__init__()
+        self.model, self.log = torch.nn.ModuleDict({"LayerNorm": make()}), logging.getLogger()
+        self.found = shape, gains, kind, pair
+"""
+SETTINGS = """
+model:
+  shape: [1, 3]
+  gains: {0: 5.0}
+  kind: torch.float64
+  make: {class_path: torch.nn.LayerNorm, init_args: {normalized_shape: 2}}
+  pair: [1, 2]
+"""
+
+
+@pytest.mark.parametrize("files", [["model.py"], ["net.py", "__init__.py", "logging.py"]])
+def test_settings_get_their_parameters_types_and_usual_names_do_not_clash(tmp_path, files):
+    (tmp_path / "own").mkdir()
+    for name, text in zip(files, [NET, "", "import logging"], strict=False):
+        (tmp_path / "own" / name).write_text(text)
+    (tmp_path / "config.yaml").write_text(SETTINGS)
+    weights = {"model.LayerNorm.weight": torch.randn(2), "model.LayerNorm.bias": torch.randn(2)}
+    torch.save({"state_dict": weights, "hyper_parameters": {"pair": (1, 2), "a": "model.A"}}, tmp_path / "a.ckpt")
+    cls = "model.Net" if len(files) == 1 else "own.net.Net"
+    driver.results("package", tmp_path / "a.ckpt", "--class", cls, "--code", tmp_path / "own")
+    loaded = PackageImporter(tmp_path / "a.pt").load_pickle("model", "model.pkl")
+    assert loaded.found == ((1, 3), {0: 5.0}, torch.float64, (1, 2))
+    assert torch.equal(loaded.model.LayerNorm.bias, weights["model.LayerNorm.bias"])
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt_neox"])
 def test_luthier_s_own_runs_and_checkpoints(project, tiny, architecture):
     run = project.train({"model": tiny(architecture), "training.checkpoint_every": 3, "training.keep_checkpoints": 2})
@@ -81,3 +120,9 @@ def test_luthier_s_own_runs_and_checkpoints(project, tiny, architecture):
         found = reference.logits(importer.load_pickle("model", "model.pkl"), SEQUENCES)
         reference.assert_close(found, reference.logits(reference.load(merged), SEQUENCES), 1e-5)
         assert importer.load_binary("transformers_files", "tokenizer.json") == (merged / "tokenizer.json").read_bytes()
+
+    [code], names = re.findall(r"```python\n(.*?)```", importer.load_text("transformers_files", "README.md"), re.S), {}
+    shutil.copy(result["package"], merged / "model.pt")
+    with contextlib.chdir(merged):
+        exec(code, names)
+    assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]

@@ -101,8 +101,13 @@ def test_gguf_is_published_and_an_earlier_model_s_shards_go(project, writable_hu
     }
     assert "Modelfile" in stored and b"hf download team/a" in stored["README.md"]
     assert stored["model.safetensors"] == (project.export(run, "merged") / "model.safetensors").read_bytes()
+    (project.folder / "model_v2.safetensors").write_bytes(b"lone")
+    driver.results("publish", project.folder / "model_v2.safetensors", "--repo=team/a", "--public", env=hub.env)
+    assert hub.repos["team/a"]["files"] == stored | {"model_v2.safetensors": b"lone"}
     done = driver.run("publish", run, "--format=adapter", env=hub.env)
     assert done.returncode == 2 and "is a folder" in done.stderr
+    assert "not card" in driver.run("publish", run, "--format=card", env=hub.env).stderr
+    assert "is a run" in driver.run("publish", run.parent, "--repo=all", env=hub.env).stderr and len(hub.repos) == 1
 
 
 def test_a_private_publication_never_lands_in_a_public_repository(writable_hub, files):

@@ -123,7 +123,6 @@ class WritableHub:
         self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in (self.api, self.storage))
         self.env = {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
         self.env |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_XET": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        self.env["HF_HUB_ETAG_TIMEOUT"] = "60"
 
     def stop(self):
         for server in (self.api, self.storage):

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use luthier_api::{ArtifactKind, ArtifactRequest, Dtype, RunFile};
+use luthier_api::{ArtifactKind, ArtifactRequest, Dtype, FieldError, RunFile};
 use luthier_arch::read_optional_json;
 use luthier_exports::{RunExport, Wanted, needed_files};
 use luthier_fetch::Need;
@@ -62,7 +62,11 @@ enum Format {
 
 pub fn run(Arguments { run, format, output, dtype, step, set }: &Arguments, json: bool) -> Result<()> {
     let refuse = |message: &str| Err(anyhow!("{message}")).bad_input();
+    let experiment = run.to_str().filter(|id| is_experiment_id(id) && !run.exists());
     let kind: ArtifactKind = match format {
+        Format::Script | Format::Notebook if experiment.is_some() => {
+            return refuse("for an experiment, use `luthier experiments script`");
+        }
         Format::Script | Format::Notebook if dtype.is_some() || step.is_some() => {
             return refuse("--dtype and --step are for a model; a script has `--set training.precision=...`");
         }
@@ -72,15 +76,28 @@ pub fn run(Arguments { run, format, output, dtype, step, set }: &Arguments, json
         _ => format.to_possible_value().unwrap_or_default().get_name().parse()?,
     };
     let request = ArtifactRequest { dtype: *dtype, step: *step, ..ArtifactRequest::new(kind) };
-    if let Some(id) = run.to_str().filter(|id| is_experiment_id(id) && !run.exists()) {
+    let (own, what) = match format {
+        Format::Package => (vec!["pt", "zip"], "a torch.package file"),
+        Format::Card => (vec!["md"], "Markdown"),
+        _ => (
+            [(*format == Format::Gguf).then_some("gguf"), experiment.map(|_| "zip")].into_iter().flatten().collect(),
+            "a folder",
+        ),
+    };
+    output::ensure_honest(output, &own, what)?;
+    if let Some(id) = experiment {
         return block_on(remote::export(&ArtifactRequest { experiment: Some(id.into()), ..request }, output, json));
     }
     let (run, aside) = (LocalRun::open(run, *step).bad_input()?, output::begin(output)?);
     let export = run.prepare(request, false)?;
     fs::create_dir(aside.path()).with_context(|| format!("cannot write {}", output.display())).bad_input()?;
-    let notes = export(aside.path(), output::stoppable_meter()?)?;
+    let notes = aside.filling(|folder| export(folder, output::stoppable_meter()?))?;
     publish_folder(aside, output)?;
     output::report(output, &notes, json)
+}
+
+pub fn is_folder(output: &Path) -> bool {
+    output.is_dir() || output.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
 /// A lone file takes the name `output` itself; so does a GGUF file if that ends in `.gguf`, with its Modelfile beside it.
@@ -88,7 +105,7 @@ pub fn publish_folder(folder: atomic::Aside, output: &Path) -> Result<()> {
     let files: Vec<_> = fs::read_dir(folder.path())?.flatten().map(|file| file.path()).collect();
     let is_gguf = |path: &Path| path.extension().is_some_and(|ending| ending == "gguf");
     let Some(file) =
-        files.iter().find(|file| !output.is_dir() && (files.len() == 1 || (is_gguf(file) && is_gguf(output))))
+        files.iter().find(|file| !is_folder(output) && (files.len() == 1 || (is_gguf(file) && is_gguf(output))))
     else {
         return folder.publish();
     };
@@ -127,6 +144,7 @@ impl LocalRun {
 
     pub fn open(path: &Path, step: Option<u32>) -> Result<Self> {
         models::ensure_not_h2o(path)?;
+        ensure!(path.exists(), "there is no {}", path.display());
         let (folder, own_step) =
             Self::locate(path).with_context(|| format!("{} is not a run folder", path.display()))?;
         ensure!(
@@ -159,7 +177,11 @@ impl LocalRun {
     ) -> Result<impl FnOnce(&Path, &Meter) -> Result<Vec<String>>> {
         let (Self { folder: run, name, recipe, step }, place) = (self, self.folder.path());
         let request = ArtifactRequest { experiment: Some(name.clone()), step: *step, ..request };
-        request.check().map_err(|error| anyhow!("--{error}")).bad_input()?;
+        let blame = |error: FieldError| match error.field.as_str() {
+            "step" => anyhow!("`{}` is made of the whole run, and not of one checkpoint", request.kind),
+            _ => anyhow!("--{error}"),
+        };
+        request.check().map_err(blame).bad_input()?;
         let (paths, wanted): (Vec<_>, _) =
             (RunFile::paths_in(place)?.into_iter().map(|(path, _)| path).collect(), Wanted::of(&request));
         needed_files(&request, recipe, &paths).with_context(|| place.display().to_string()).bad_input()?;

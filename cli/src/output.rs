@@ -62,8 +62,25 @@ pub fn parse_dtype(text: &str) -> Result<Dtype> {
     serde_json::from_value(json!(text.to_lowercase())).or_else(|_| text.parse())
 }
 
+/// Refuses a name that promises another kind of file than `own`, which `what` describes.
+pub fn ensure_honest(output: &Path, own: &[&str], what: &str) -> Result<()> {
+    let ending = output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_known = "safetensors gguf zip pt pth ckpt bin csv json jsonl md".split(' ').any(|known| known == ending);
+    if is_known && !own.contains(&ending.as_str()) {
+        return Err(anyhow::anyhow!(
+            "{} would be {what}, and no .{ending} file; give it another name",
+            output.display()
+        ))
+        .bad_input();
+    }
+    Ok(())
+}
+
 /// Where `output` is to be written, once that is known to be free.
 pub fn begin(output: &Path) -> Result<atomic::Aside> {
+    if output == "-" {
+        return Err(anyhow::anyhow!("the output cannot be printed; name a file or a folder")).bad_input();
+    }
     atomic::ensure_new(output).bad_input()?;
     let folder = std::path::absolute(output)?.parent().map(Path::to_owned).unwrap_or_default();
     fs::create_dir_all(folder).with_context(|| format!("cannot write {}", output.display())).bad_input()?;
@@ -75,14 +92,14 @@ pub fn write_file(output: &Path, write: impl FnOnce(&Path, &Meter) -> Result<Vec
         return Err(anyhow::anyhow!("{} is a folder; name the file to create", output.display())).bad_input();
     }
     let aside = begin(output)?;
-    let notes = write(aside.path(), stoppable_meter()?)?;
+    let notes = aside.filling(|path| write(path, stoppable_meter()?))?;
     aside.publish().map(|()| notes)
 }
 
 pub fn write_folder(output: &Path, fill: impl FnOnce(&Path, &Meter) -> Result<Vec<String>>) -> Result<Vec<String>> {
     let aside = begin(output)?;
     fs::create_dir(aside.path()).with_context(|| format!("cannot write {}", output.display())).bad_input()?;
-    let notes = fill(aside.path(), stoppable_meter()?)?;
+    let notes = aside.filling(|path| fill(path, stoppable_meter()?))?;
     aside.publish().map(|()| notes)
 }
 

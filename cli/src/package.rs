@@ -8,7 +8,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use luthier_api::{ArtifactKind, ArtifactRequest};
 use luthier_protocol::{BadInput, Failure, atomic::Aside};
@@ -77,6 +77,11 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<ExitCode> {
 fn package(checkpoint: &Path, arguments: &Arguments, taken: &mut HashSet<PathBuf>) -> Result<(PathBuf, &'static str)> {
     let (Arguments { code, class, force, dry_run, .. }, context) =
         (arguments, RunContext::of(checkpoint, "/".as_ref())?);
+    if checkpoint.is_dir() && !LocalRun::is_at(checkpoint) {
+        let pattern = checkpoint.join("**/*.ckpt");
+        return Err(anyhow!("it is no run of Luthier's; name its checkpoints, as in '{}'", pattern.display()))
+            .bad_input();
+    }
     let own = checkpoint.is_dir().then(|| LocalRun::open(checkpoint, None)).transpose().bad_input()?;
     let mut plan = || {
         let path = match &own {
@@ -112,12 +117,10 @@ fn package(checkpoint: &Path, arguments: &Arguments, taken: &mut HashSet<PathBuf
                 own.prepare(ArtifactRequest::new(ArtifactKind::Package), true)?(folder.path(), stoppable_meter()?)?;
             fs::rename(folder.path().join(luthier_exports::PACKAGE), aside.path()).map(|()| notes)?
         }
-        None => package_checkpoint(
-            &context,
-            PackageOptions { code: code.as_deref(), class: class.as_deref() },
-            aside.path(),
-            stoppable_meter()?,
-        )?,
+        None => {
+            let options = PackageOptions { code: code.as_deref(), class: class.as_deref() };
+            aside.filling(|file| package_checkpoint(&context, options, file, stoppable_meter()?))?
+        }
     };
     notes.iter().for_each(|note| log(&format!("note: {}: {note}", path.display())));
     aside.publish().map(|()| (path, "written"))

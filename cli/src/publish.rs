@@ -80,6 +80,7 @@ pub fn run(arguments: Arguments, json: bool) -> Result<()> {
 fn publish_here(
     Arguments { source, format, dtype, step, repository, public, secret }: &Arguments,
 ) -> Result<Published> {
+    let kind = PublicationRequest::kind_of(*format).map_err(|error| anyhow!("--{error}")).bad_input()?;
     let open = || {
         ensure!(source.exists(), "there is no {}", source.display());
         ensure!(secret.is_none(), "--secret is for what is on a server; here, HF_TOKEN serves");
@@ -105,8 +106,7 @@ fn publish_here(
         Err(error) => return blame(error),
     };
 
-    let (scratch, kind) =
-        (sources::cache()?.scratch(&luthier_api::new_token())?, format.unwrap_or(ArtifactKind::Merged));
+    let scratch = sources::cache()?.scratch(&luthier_api::new_token())?;
     if let Some(run) = &run {
         let export = run.prepare(ArtifactRequest { dtype: *dtype, ..ArtifactRequest::new(kind) }, true)?;
         export(scratch.folder(), output::stoppable_meter()?)?.iter().for_each(|note| log(&format!("note: {note}")));

@@ -79,6 +79,7 @@ pub fn lora(command: Lora, json: bool) -> Result<()> {
 fn apply(request: ArtifactRequest, Files { input, output, dtype }: &Files, json: bool) -> Result<()> {
     let request = ArtifactRequest { source: Some(input.display().to_string()), dtype: *dtype, ..request };
     request.check().map_err(|error| anyhow!("--{error}")).bad_input()?;
+    output::ensure_honest(output, &["safetensors"], "a safetensors file")?;
     output::report(output, &output::write_file(output, |aside, meter| apply_tool(&request, input, aside, meter))?, json)
 }
 

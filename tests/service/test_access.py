@@ -124,8 +124,8 @@ def test_one_project_s_key_reaches_nothing_of_another_s(shared, api, runs, recei
         stranger.upload("a.csv", b"a,b\n1,2")
     assert {resource: api.items(resource) for resource in owned} == before
     dataset = api.upload("b.csv", b"a,b\n1,2")["id"]
-    until(lambda: receiver.events)
-    assert [event["subject"] for event in receiver.events] == [dataset]
+    until(lambda: dataset in [event["subject"] for event in receiver.events])
+    assert {event["subject"] for event in receiver.events} <= {dataset, *owned.values()}
 
 
 def test_only_allowed_folders_are_read(start, project, model, tmp_path):

@@ -55,6 +55,7 @@ def test_every_export_is_the_local_one_and_is_built_once(api, runs, project):
     assert {file["path"]: file["hash"] for file in merged["inputs"]}.items() < {
         file["path"]: file["hash"] for file in api.items(f"experiments/{experiment}/files")
     }.items()
+    assert "model.safetensors" in api.attempt("artifacts", "create", "inspect", merged["id"]).stderr
     whole, path = content(api, merged), f"artifacts/{merged['id']}"
     archive, tag = zipfile.ZipFile(io.BytesIO(whole)), f'"{merged["content"]["hash"]}"'
     assert archive.testzip() is None and archive.namelist() == [file["path"] for file in merged["files"]]

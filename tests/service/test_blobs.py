@@ -8,7 +8,7 @@ import pytest
 
 import s3
 from cluster import Cluster, until
-from runs import LONG_RUN, Runs
+from runs import LONG_RUN, WEIGHTS, Runs
 
 PART = 8 << 20
 
@@ -115,6 +115,16 @@ def test_a_run_trains_on_while_the_store_is_cut_off_and_takes_its_blobs_with_it(
     steps = [checkpoint["step"] for checkpoint in api.items(f"experiments/{experiment}/checkpoints")]
     assert steps == sorted(int(path.name[5:]) for path in (unbroken() / "checkpoints").iterdir())
 
+    api.cli("export", experiment, "--format=adapter", "--output", project.folder / "adapter")
+    [adapter] = api.items("artifacts")
+    options = ["--file=adapter_model.safetensors", "--factor=1", "--output", project.folder / "same"]
+    api.cli("artifacts", "create", "rescale_lora", adapter["id"], *options)
+    assert (project.folder / "same").read_bytes() == api.file(experiment, WEIGHTS)
+    [held] = api.cli("models", "upload", unbroken() / "model")
+    assert held["trainable"]
+
+    api.cli("models", "delete", held["id"])
+    api.cli("artifacts", "delete", *(artifact["id"] for artifact in api.items("artifacts")))
     api.cli("experiments", "delete", experiment)
     api.cli("datasets", "delete", state["recipe"]["data"]["train"])
     until(lambda: not store.contents())

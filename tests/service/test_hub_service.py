@@ -35,6 +35,11 @@ def test_a_model_is_fetched_once_and_pinned_and_then_needs_no_hub(cluster, writa
     assert api.get(f"experiments/{experiment}")["recipe"]["model"] == f"maker/base@{held['commit']}"
     assert not hub.requests and "license: mit" in (project.folder / "merged/README.md").read_text()
 
+    files = hub.repos["maker/base"]["files"]
+    hub.repos["maker/base"]["files"] = {"config.json": files["config.json"]}
+    assert api.attempt("models", "fetch", "maker/base", "--secret=hub").returncode == 2
+    assert api.cli(*runs.arguments({"model": "maker/base"}, "--check"))[0]["rows"]
+    hub.repos["maker/base"]["files"] = files
     [newer] = api.cli("models", "fetch", "maker/base", "--secret=hub")
     assert api.get(f"experiments/{runs.finish({'model': 'maker/base'})}")["recipe"]["model"].endswith(newer["commit"])
     assert [model["id"] for model in api.cli("models", "list")] == [newer["id"], held["id"]]
@@ -50,7 +55,7 @@ def test_a_model_is_fetched_once_and_pinned_and_then_needs_no_hub(cluster, writa
     assert other["trainable"] is False and "`mamba`" in other["reason"] and not hub.count("other.*safetensors")
 
 
-def test_a_public_model_is_fetched_once_for_all_projects(cluster, writable_hub):
+def test_a_public_model_is_fetched_once_for_all_projects(cluster, writable_hub, tiny):
     hub, writable_hub.repos["maker/base"]["private"] = writable_hub, False
     apis = [cluster.api, cluster.api.new_project()]
     models = [api.cli("models", "fetch", "maker/base")[0] for api in apis]
@@ -58,6 +63,7 @@ def test_a_public_model_is_fetched_once_for_all_projects(cluster, writable_hub):
         models[0]["files"] == models[1]["files"]
         and hub.requests.count(("GET", f"/maker/base/resolve/{hub.head('maker/base')}/model.safetensors")) == 1
     )
+    assert "another name" in apis[0].attempt("models", "upload", tiny("qwen2"), "--name=maker/base").stderr
     apis[0].cli("models", "delete", models[0]["id"])
     until(lambda: not cluster.sql("SELECT FROM hub.chores"))
     assert (

@@ -7,7 +7,9 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use clap::{Args, Subcommand};
-use luthier_api::{Artifact, ArtifactKind, ArtifactQuery, ArtifactRequest, Client, Dtype, RunFile, hash_file};
+use luthier_api::{
+    Artifact, ArtifactKind, ArtifactQuery, ArtifactRequest, Client, Dtype, FieldError, RunFile, hash_file,
+};
 use luthier_protocol::{BadInput, atomic};
 use reqwest::Method;
 
@@ -132,7 +134,14 @@ pub async fn run(server: &Server, command: Command) -> Result<()> {
                 strict,
                 secret,
             };
-            request.check().map_err(|error| anyhow!("{error}")).bad_input()?;
+            let explain = |error: FieldError| match error.field.as_str() {
+                "experiment" => {
+                    anyhow!("`{kind}` is made from an experiment's id; for a run's folder, use `luthier export`")
+                }
+                "source" => anyhow!("`{kind}` is made from a file or an artifact's id"),
+                field => anyhow!("--{}: {}", field.replace('_', "-"), error.message),
+            };
+            request.check().map_err(explain).bad_input()?;
             if let Some(source) = request.source.as_mut().filter(|_| is_file) {
                 *source = upload(client, source.as_ref()).await?.id;
             }
@@ -203,7 +212,7 @@ async fn download(server: &Server, Artifact { id, content, files, notes, .. }: &
     let aside = output::begin(output)?;
     atomic::ensure_room(output, *bytes as u64)?;
     let ending = output.extension().filter(|ending| *ending == "gguf" || *ending == "zip");
-    if files.len() == 1 && !output.is_dir() || ending.is_some_and(|ending| ending == "zip") {
+    if files.len() == 1 && !crate::export::is_folder(output) || ending.is_some_and(|ending| ending == "zip") {
         let (_progress, on_transfer) = transfer_bar(*bytes as u64, path);
         client
             .download(

@@ -31,9 +31,9 @@ pub enum Models {
     },
     /// List the models that the server holds, and whether it can train each
     List(Limit),
-    /// Show a model
+    /// Show a model, by the id that `list` gives
     Show { id: String },
-    /// Delete models that no experiment needs
+    /// Delete models that no experiment needs, by the ids that `list` gives
     Delete {
         #[arg(required = true)]
         ids: Vec<String>,
@@ -54,6 +54,10 @@ pub async fn models(server: &Server, command: Models) -> Result<()> {
     let client = &server.client;
     let model: BaseModel = match command {
         Models::Fetch { model, secret } => {
+            if model.starts_with(['.', '/']) {
+                return Err(anyhow::anyhow!("{model} is no Hub id; for a folder, use `luthier models upload`"))
+                    .bad_input();
+            }
             jobs::wait(client, "models", client.post(&["models"], &ModelRequest { model, secret }).await?).await?
         }
         Models::Upload { folder, name } => {
@@ -119,7 +123,11 @@ fn model_files_in(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let others = ["config.json", "adapter_config.json", "luthier.json", "origin.json", model_files::CARD];
     let is_used = |name: &str| model_files::is_weights(name) && (name.contains(".safetensors") || !has_safetensors);
     files.retain(|(name, _)| is_used(name) || model_files::of_format().chain(others).any(|own| own == name));
-    ensure!(files.iter().any(|(name, _)| is_used(name)), "{} has no model's weights", folder.display());
+    ensure!(
+        files.iter().any(|(name, _)| is_used(name)),
+        "{} has no model's weights as Transformers or PEFT saves them; `luthier export` makes those of a run",
+        folder.display()
+    );
     Ok(files)
 }
 

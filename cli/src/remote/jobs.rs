@@ -8,7 +8,7 @@ use luthier_protocol::{BadInput, JobProgress};
 use serde::de::DeserializeOwned;
 
 use super::size;
-use crate::progress::{JobDisplay, clear};
+use crate::progress::{JobDisplay, clear, log};
 
 pub trait Job: DeserializeOwned {
     /// Its id, status, progress and error.
@@ -30,6 +30,9 @@ jobs!(Artifact, BaseModel, Publication);
 pub async fn wait<T: Job>(client: &Client, resource: &str, mut job: T) -> Result<T> {
     let mut display = JobDisplay::default();
     clear();
+    if let (id, JobStatus::Working, ..) = job.state() {
+        log(&format!("Waiting for {id}, which goes on if you stop this; `luthier {resource} show` follows it"));
+    }
     loop {
         match job.state() {
             (_, JobStatus::Ready, ..) => return Ok(job),

@@ -107,18 +107,18 @@ impl ArtifactRequest {
             Upload => return refuse("kind", "a file is uploaded to /api/v1/artifacts/upload".into()),
         };
         let is_in = |list: &str, key: &str| list.split(' ').any(|own| own == key);
+        if let Some(factor) = self.factor.filter(|factor| !(0.01..=100.0).contains(factor)) {
+            return refuse("factor", format!("expected 0.01 to 100, not {factor}"));
+        }
         if let Some(missing) = required.split(' ').find(|key| !given.contains_key(*key)) {
             return refuse(missing, format!("missing, and `{kind}` needs it"));
         }
         if let Some(stray) = given.keys().find(|key| !is_in(required, key) && !is_in(optional, key)) {
             return refuse(stray, format!("it does not apply to `{kind}`"));
         }
-        match (self.dtype, self.factor) {
-            (Some(dtype @ (Dtype::Q8_0 | Dtype::Q4_0)), _) if kind != Gguf => {
+        match self.dtype {
+            Some(dtype @ (Dtype::Q8_0 | Dtype::Q4_0)) if kind != Gguf => {
                 refuse("dtype", format!("{dtype} is for `gguf`"))
-            }
-            (_, Some(factor)) if !(0.01..=100.0).contains(&factor) => {
-                refuse("factor", format!("expected 0.01 to 100, not {factor}"))
             }
             _ => Ok(()),
         }

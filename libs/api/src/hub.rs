@@ -6,7 +6,7 @@ use luthier_recipe::Recipe;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{ArtifactKind, Binary, Dtype, JobStatus, RunFile, common::words};
+use crate::{ArtifactKind, Binary, Dtype, FieldError, JobStatus, RunFile, common::words};
 
 /// The answer when the Hub, and not Luthier, is unavailable.
 pub const HUB_UNAVAILABLE: u16 = 424;
@@ -93,7 +93,7 @@ pub struct ModelUpload {
 #[serde(deny_unknown_fields)]
 pub struct PublicationRequest {
     pub experiment: Option<String>,
-    /// What is made of the experiment. `merged` when absent.
+    /// What is made of the experiment: `merged`, `adapter` or `gguf`. `merged` when absent.
     pub format: Option<ArtifactKind>,
     pub dtype: Option<Dtype>,
     pub step: Option<u32>,
@@ -127,4 +127,17 @@ pub struct Published {
     pub kind: ArtifactKind,
     /// The card's code that uses the model, from this repository.
     pub usage: Option<String>,
+}
+
+impl PublicationRequest {
+    /// Only a model is published from a run: anything else would replace its card, or show its rows.
+    pub fn kind_of(format: Option<ArtifactKind>) -> Result<ArtifactKind, FieldError> {
+        match format.unwrap_or(ArtifactKind::Merged) {
+            kind @ (ArtifactKind::Merged | ArtifactKind::Adapter | ArtifactKind::Gguf) => Ok(kind),
+            kind => Err(FieldError {
+                field: "format".into(),
+                message: format!("expected merged, adapter or gguf, not {kind}"),
+            }),
+        }
+    }
 }

@@ -62,7 +62,7 @@ impl H2oRun {
     pub fn import(mut self, backbone: &Model, run: &RunFolder, meter: &Meter) -> Result<Recipe> {
         let (checkpoint, folder) = (H2oCheckpoint::open(&self.checkpoint)?, run.path().join(RunFolder::BASE));
         [&folder, &run.model()].into_iter().try_for_each(fs::create_dir)?;
-        let mut base = checkpoint.save_backbone(&backbone.folder, &folder, meter)?;
+        let mut base = checkpoint.save_backbone(&backbone.folder, &self.recipe, &folder, meter)?;
         let head = self.head(checkpoint.outputs()).map(|head| checkpoint.fold_head(&mut base, head)).transpose()?;
         let format = ChatFormat::read(
             &ModelFolders::from(backbone.folder.clone()),

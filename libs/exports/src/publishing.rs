@@ -25,7 +25,8 @@ pub async fn publish(
     let card = fs::read_to_string(folder.join(CARD)).ok().filter(|_| kind != ArtifactKind::Upload);
     let (card, usage) = card.and_then(|card| with_repository(&card, &repository.id)).unzip();
     card.into_iter().try_for_each(|card| fs::write(folder.join(CARD), card))?;
-    let Commit { url, id, private } = repository.publish(folder, "Publish with Luthier", meter).await?;
+    let Commit { url, id, private } =
+        repository.publish(folder, matches!(kind, ArtifactKind::Merged | ArtifactKind::Adapter), meter).await?;
     Ok(Published {
         repository: repository.id.clone(),
         url,

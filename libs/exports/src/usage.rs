@@ -1,5 +1,6 @@
 //! The code that a card gives for using its model.
 
+use luthier_api::ArtifactKind;
 use luthier_recipe::Task;
 use serde_json::json;
 
@@ -7,6 +8,18 @@ use crate::card::Card;
 
 pub const IN_FOLDER: &str = "MODEL = \".\"  # the folder that holds this file";
 pub const HERE: &str = "# In the folder that holds this file:";
+const FROM_PACKAGE: &str = r#"from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from torch.package import PackageImporter
+from transformers import AutoTokenizer
+
+package = PackageImporter("model.pt")  # the file that holds this card
+model = package.load_pickle("model", "model.pkl")
+with TemporaryDirectory() as folder:
+    for name in package.file_structure().children["transformers_files"].children:
+        Path(folder, name).write_bytes(package.load_binary("transformers_files", name))
+    tokenizer = AutoTokenizer.from_pretrained(folder)"#;
 
 impl Card<'_> {
     /// Its language, and its lines.
@@ -90,12 +103,14 @@ impl Card<'_> {
             .find(known)
             .map(String::from)
             .or(self.format.and_then(|format| format.decode(&[0]).ok()));
-        let code = format!(
-            "{peft}from transformers import AutoModelFor{class}, AutoTokenizer\n\n{IN_FOLDER}\n\
-             tokenizer = AutoTokenizer.from_pretrained(MODEL)\n{loading}\n\ntext = {}\n{inputs}\n{result}",
-            json!(text.unwrap_or_default())
-        );
-        ("python", code)
+        let opening = match self.export.request.kind {
+            ArtifactKind::Package => FROM_PACKAGE.into(),
+            _ => format!(
+                "{peft}from transformers import AutoModelFor{class}, AutoTokenizer\n\n{IN_FOLDER}\n\
+                 tokenizer = AutoTokenizer.from_pretrained(MODEL)\n{loading}"
+            ),
+        };
+        ("python", format!("{opening}\n\ntext = {}\n{inputs}\n{result}", json!(text.unwrap_or_default())))
     }
 
     /// What goes before a plain text: a translator's prefix, or the token that opens a document.

@@ -3,9 +3,13 @@
 use std::{
     fs::{self, File},
     path::{Path, PathBuf},
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
+use rustix::fs::Advice;
 use serde::Serialize;
 use walkdir::WalkDir;
 
@@ -70,6 +74,27 @@ impl Aside {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Sends what `write` has written to the disk while it goes on, so that little is left to wait for at the end.
+    pub fn filling<T>(&self, write: impl FnOnce(&Path) -> T) -> T {
+        let (writing, done) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                while done.recv_timeout(Duration::from_millis(30)) == Err(RecvTimeoutError::Timeout) {
+                    let files = WalkDir::new(&self.path)
+                        .max_depth(1)
+                        .into_iter()
+                        .flatten()
+                        .filter(|entry| entry.file_type().is_file());
+                    // This starts the writing and does not wait for it, so any error is left for the last sync to report.
+                    files
+                        .flat_map(|entry| File::open(entry.path()))
+                        .for_each(|file| _ = rustix::fs::fadvise(file, 0, None, Advice::DontNeed));
+                }
+            });
+            (write(&self.path), drop(writing)).0
+        })
     }
 
     pub fn publish(self) -> Result<()> {

@@ -7,8 +7,9 @@ import inspect
 import json
 import pathlib
 import sys
+import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,36 +33,61 @@ def find(path: str) -> Any:
     return getattr(importer.import_module(module), name)
 
 
+def as_written(value: Any) -> Any:
+    """As LightningCLI would put it in a config."""
+    if isinstance(value, Mapping):
+        return {str(key): as_written(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_written(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, pathlib.PurePath | torch.dtype | torch.device):
+        return str(value)
+    return value if isinstance(value, str | int | float | None) else NotImplemented
+
+
 def revive(value: Any, hint: Any = None) -> Any:
-    """A setting as its parameter takes it: YAML has only names for objects, classes and enums."""
+    """A setting as its parameter takes it: YAML has only lists, texts for keys, and names for objects."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    hints = {
+        typing.get_origin(one) or one: typing.get_args(one) for one in (typing.get_args(hint) if is_union else [hint])
+    }
+    parts = [part for own in hints.values() for part in own]
     if type(value) is dict and "class_path" in value:
-        return create(find(value["class_path"]), {**value.get("init_args", {}), **value.get("dict_kwargs", {})})
-    if type(value) is str and value in (".inf", "-.inf", ".nan"):
-        return float(value.replace(".", ""))
-    if type(value) in (list, tuple):
-        return type(value)(revive(item) for item in value)
-    kinds = [typing.get_origin(kind) or kind for kind in (hint, *typing.get_args(hint))]
+        arguments = {**value.get("init_args", {}), **value.get("dict_kwargs", {})}
+        cls = find(value["class_path"])
+        # A parameter that calls its value to get such an object is given the way to make one.
+        made = [own[-1] for kind, own in hints.items() if kind is Callable and own and isinstance(own[-1], type)]
+        is_open = cls.__module__.startswith("torch.optim") and not {"params", "optimizer"} & arguments.keys()
+        return create(cls, arguments, is_open or any(issubclass(cls, kind) for kind in made))
+    if type(value) is list:
+        kind = tuple if tuple in hints and list not in hints else list
+        return kind(revive(item, parts[0] if parts else None) for item in value)
     if type(value) is dict:
-        records = [kind for kind in kinds if hasattr(kind, "__dataclass_fields__") and dict not in kinds]
-        return create(records[0], value) if records else {key: revive(item) for key, item in value.items()}
-    for kind in kinds if type(value) is str and str not in kinds else []:
+        if records := [kind for kind in hints if hasattr(kind, "__dataclass_fields__")]:
+            return create(records[0], value)
+        of_keys, of_items = parts if len(parts) == 2 else (None, None)
+        return {revive(key, of_keys): revive(item, of_items) for key, item in value.items()}
+    if type(value) is not str or str in hints:
+        return value
+    if value in (".inf", "-.inf", ".nan"):
+        return float(value.replace(".", ""))
+    for kind in hints:
         if isinstance(kind, enum.EnumMeta):
             return kind[value] if value in kind.__members__ else kind(value)
-        if kind is pathlib.Path:
+        if kind in (int, float, pathlib.Path, torch.device):
             return kind(value)
-        if kind in (type, typing.get_origin(typing.Callable)):
+        if kind in (type, Callable, torch.dtype):
             return find(value)
     return value
 
 
-def create(cls: Any, arguments: Mapping[str, Any]) -> Any:
+def create(cls: Any, arguments: Mapping[str, Any], is_open: bool = False) -> Any:
     try:
         hints = typing.get_type_hints(cls.__init__)
     except (NameError, TypeError):
         hints = {}
     arguments = {name: revive(value, hints.get(name)) for name, value in arguments.items()}
-    # LightningCLI describes an optimiser or a schedule without what it will act on.
-    is_open = cls.__module__.startswith("torch.optim") and not {"params", "optimizer"} & arguments.keys()
     return functools.partial(cls, **arguments) if is_open else cls(**arguments)
 
 
@@ -77,14 +103,16 @@ def build(class_path: str, settings: str, saved: Any, saved_as: str, weights: Ma
     saved = {name: value for name, value in saved.items() if name not in ("_class_path", "_instantiator")}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     unused = {name: value for name, value in saved.items() if name not in parameters and not takes_any}
-    model = create(cls, {**{name: saved[name] for name in saved.keys() - unused.keys()}, **json.loads(settings)})
+    # The saved value has its own type, so it stays unless the config says something else.
+    changed = {name: value for name, value in json.loads(settings).items() if as_written(saved.get(name, ...)) != value}
+    model = create(cls, {**{name: saved[name] for name in saved.keys() - unused.keys()}, **changed})
     if unused:
         model.hyper_parameters = saved
         getattr(model, "hparams", {}).update(unused)
 
-    types = {value.dtype for value in weights.values() if torch.is_tensor(value) and value.is_floating_point()}
-    if len(types) == 1:
-        model.to(*types)
+    floats = {value.dtype for value in weights.values() if torch.is_tensor(value) and value.is_floating_point()}
+    if len(floats) == 1:
+        model.to(*floats)
     own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
     weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
     if all(name.startswith("module.") and name not in own for name in weights):

@@ -33,7 +33,7 @@ const BUFFERS: [&str; 9] = [
     "rotary_emb.inv_freq",
 ];
 /// What GPT-NeoX's files call the head.
-const NEOX_HEAD: &str = "embed_out.weight";
+pub(crate) const NEOX_HEAD: &str = "embed_out.weight";
 
 pub struct BaseModel {
     pub folder: PathBuf,

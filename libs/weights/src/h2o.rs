@@ -14,6 +14,7 @@ use serde_json::Value;
 use crate::{
     AdapterConfig, BaseModel, Blocks, FloatType, Origin,
     adapter::Extras,
+    base_model::NEOX_HEAD,
     reader::Entry,
     view::View,
     weight_file::WeightFile,
@@ -27,11 +28,13 @@ pub struct H2oCheckpoint {
     adapter: BTreeMap<String, View>,
     /// `[outputs, vocabulary]`: it reads the logits.
     head: Option<View>,
+    /// H2O adapts GPT-NeoX's last layer too, since its name lacks `head`. That change goes into the backbone.
+    last_layer: Option<[View; 2]>,
 }
 
 impl H2oCheckpoint {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut checkpoint = Self { backbone: BTreeMap::new(), adapter: BTreeMap::new(), head: None };
+        let mut checkpoint = Self { backbone: BTreeMap::new(), adapter: BTreeMap::new(), head: None, last_layer: None };
         for (name, view) in WeightFile::open(path, None)?.tensors {
             // What is left is a loss's constants, or the reference model of a preference run.
             match name.split_once('.').unwrap_or_default() {
@@ -52,6 +55,9 @@ impl H2oCheckpoint {
             "{} has no `backbone`, so H2O LLM Studio did not write it",
             path.display()
         );
+        let [a, b] =
+            ["A", "B"].map(|side| checkpoint.adapter.remove(&format!("base_model.model.embed_out.lora_{side}.weight")));
+        checkpoint.last_layer = a.zip(b).map(Into::into);
         Ok(checkpoint)
     }
 
@@ -60,7 +66,7 @@ impl H2oCheckpoint {
     }
 
     /// Writes the backbone as it was trained on, with the `config.json` of the folder `published`.
-    pub fn save_backbone(&self, published: &Path, folder: &Path, meter: &Meter) -> Result<BaseModel> {
+    pub fn save_backbone(&self, published: &Path, recipe: &Recipe, folder: &Path, meter: &Meter) -> Result<BaseModel> {
         let mut json: Value = read_json(&published.join("config.json"))?;
         let embedding = self.backbone.get(&Layout::of(&ModelConfig::parse(&json)?).embedding.name);
         let embedding = embedding.context("its weights are not those of its llm_backbone")?;
@@ -81,6 +87,7 @@ impl H2oCheckpoint {
             );
             let (dtype, shape) =
                 quantised.map_or((view.dtype, &view.shape), |linear| (Dtype::F16, &linear.weight.shape));
+            let dtype = if name == NEOX_HEAD && self.last_layer.is_some() { Dtype::F32 } else { dtype };
             described.push(Described { name: name.clone(), dtype, shape: shape.clone() });
             views.push(view);
         }
@@ -93,9 +100,12 @@ impl H2oCheckpoint {
             meter,
             |index, slot| {
                 let (view, Described { name, dtype, shape }) = (views[index], &described[index]);
-                match view.dtype == *dtype {
-                    true => view.pieces().into_par_iter().try_for_each(|piece| slot.copy(view, piece)),
-                    false => self.dequantise(name, shape, slot).with_context(|| format!("the tensor `{name}`")),
+                match &self.last_layer {
+                    Some(factors) if name == NEOX_HEAD => add_update(view, factors, shaped(recipe)?.scale(), slot),
+                    _ if view.dtype == *dtype => {
+                        view.pieces().into_par_iter().try_for_each(|piece| slot.copy(view, piece))
+                    }
+                    _ => self.dequantise(name, shape, slot).with_context(|| format!("the tensor `{name}`")),
                 }
             },
         )?;
@@ -153,7 +163,7 @@ impl H2oCheckpoint {
             "its head has shape {:?}, which does not fit its cfg.yaml",
             view.shape
         );
-        let own = Array2::from_shape_vec((outputs, vocabulary), view.read_f32(0, view.elements())?)?.mapv(f64::from);
+        let own = matrix(view)?.mapv(f64::from);
         let mut folded = Array2::zeros((labels, width));
         for run in base.tensors.get(base.layout.head.as_ref().unwrap_or(&base.layout.embedding))?.blocks() {
             let (start, values) = run?;
@@ -199,15 +209,9 @@ impl H2oCheckpoint {
             base.save_with(&run.model(), float, write)?;
             return origin.save(&run.model()).and_then(|()| Ok(fs::remove_dir_all(&base.folder)?));
         }
-        let lora = recipe.lora.get().context("it has an adapter, but its cfg.yaml has `lora: false`")?;
         let names = self.adapter.keys().filter_map(|name| name.strip_suffix(".lora_A.weight")?.rsplit('.').next());
         let config = AdapterConfig {
             base_model_name_or_path: RunFolder::BASE_FROM_MODEL.into(),
-            rank: lora.rank.unwrap_or_default(),
-            alpha: lora.alpha.unwrap_or_default(),
-            dropout: lora.dropout,
-            use_rslora: lora.rslora == Some(true),
-            use_dora: lora.dora == Some(true),
             target_modules: names.map(String::from).collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
             modules_to_save: head.map(|_| "score".into()).into_iter().collect(),
             extras: Extras {
@@ -215,7 +219,7 @@ impl H2oCheckpoint {
                 task_head: base.config.task_head.clone(),
                 ..Extras::default()
             },
-            ..AdapterConfig::default()
+            ..shaped(recipe)?
         };
         let layers = config.layers(&base.layout)?;
         let expected: BTreeMap<_, _> =
@@ -226,4 +230,31 @@ impl H2oCheckpoint {
         );
         origin.save(&base.folder).and_then(|()| config.save(&run.model(), base, write))
     }
+}
+
+fn shaped(recipe: &Recipe) -> Result<AdapterConfig> {
+    let lora = recipe.lora.get().context("it has an adapter, but its cfg.yaml has `lora: false`")?;
+    Ok(AdapterConfig {
+        rank: lora.rank.unwrap_or_default(),
+        alpha: lora.alpha.unwrap_or_default(),
+        dropout: lora.dropout,
+        use_rslora: lora.rslora == Some(true),
+        use_dora: lora.dora == Some(true),
+        ..AdapterConfig::default()
+    })
+}
+
+fn matrix(view: &View) -> Result<Array2<f32>> {
+    let [rows, columns] = view.shape[..] else { bail!("a tensor of shape {:?} should be a matrix", view.shape) };
+    Ok(Array2::from_shape_vec((rows, columns), view.read_f32(0, view.elements())?)?)
+}
+
+fn add_update(weight: &View, [a, b]: &[View; 2], scale: f64, slot: Slot) -> Result<()> {
+    let (mut sum, a, b) = (matrix(weight)?, matrix(a)?, matrix(b)?);
+    ensure!(
+        (b.nrows(), a.ncols()) == sum.dim() && a.nrows() == b.ncols(),
+        "the adapter of its last layer does not fit it"
+    );
+    general_mat_mul(scale as f32, &b, &a, 1.0, &mut sum);
+    slot.put(0, bytemuck::cast_slice(sum.as_slice().unwrap_or_default()))
 }

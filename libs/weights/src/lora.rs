@@ -61,8 +61,9 @@ impl<'a> Part<'a> {
             let (module, word) = (&name[..at], name[at + 1..].split('.').next()?);
             let &(_, role, method) = PARTS.iter().find(|(words, ..)| words.split(' ').any(|own| own == word))?;
             // Whole models have layers called `up` and `down` too.
-            let is_lora =
-                !["up", "down"].contains(&word) || module.ends_with("lora") || module.ends_with("lora_linear_layer");
+            let is_lora = !["up", "down"].contains(&word)
+                || module.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with("lora")
+                || module.ends_with("lora_linear_layer");
             is_lora.then_some(Self { module, role, method })
         })
     }
@@ -126,7 +127,7 @@ fn scale(tensors: &mut [Rewritten], factor: f64, float: Option<FloatType>) -> Re
     // Embeddings that come with a LoRA are no part of its change.
     for tensor in tensors.iter_mut().filter(|tensor| !tensor.name.starts_with("bundle_emb.")) {
         let name = tensor.name.clone();
-        let Some(Part { module, role, method }) = Part::of(&name) else {
+        let Some(Part { module, role, method }) = Part::of(&name).filter(|_| !name.ends_with("base_layer.bias")) else {
             bail!(
                 "`{name}` is no part of a low-rank change: it replaces a weight, and only the base model could say by how much"
             );
@@ -135,7 +136,9 @@ fn scale(tensors: &mut [Rewritten], factor: f64, float: Option<FloatType>) -> Re
             role != Role::Nonlinear,
             "`{name}` is {method}'s, whose change is not linear, so no rescaling is exact"
         );
-        *is_scaled.entry(module.into()).or_default() |= role == Role::Linear;
+        if role != Role::Other {
+            *is_scaled.entry(module.into()).or_default() |= role == Role::Linear;
+        }
         if role != Role::Linear {
             continue;
         }

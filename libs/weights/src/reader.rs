@@ -2,7 +2,9 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::File,
     ops::Range,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -10,6 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use luthier_arch::{BLOCK, TensorLayout, read_json};
 use luthier_protocol::model_files::{WEIGHTS, index_of};
+use rayon::prelude::*;
 use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -118,9 +121,21 @@ impl TensorFiles {
 
     /// BLAKE3 of `first` and then the files.
     pub(crate) fn hash(&self, first: Option<PathBuf>) -> Result<String> {
-        let mut hasher = blake3::Hasher::new();
+        // A mapped file would count as this process's memory.
+        let (mut hasher, mut buffer) = (blake3::Hasher::new(), vec![0; 1 << 23]);
         for path in first.iter().chain(&self.paths) {
-            hasher.update_mmap_rayon(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let mut read = || {
+                let file = File::open(path)?;
+                let length = file.metadata()?.len();
+                for start in (0..length).step_by(buffer.len()) {
+                    let filled = (length - start).min(buffer.len() as u64) as usize;
+                    let parts = buffer[..filled].par_chunks_mut(1 << 20).enumerate();
+                    parts.try_for_each(|(index, part)| file.read_exact_at(part, start + ((index as u64) << 20)))?;
+                    hasher.update_rayon(&buffer[..filled]);
+                }
+                anyhow::Ok(())
+            };
+            read().with_context(|| format!("cannot read {}", path.display()))?;
         }
         Ok(hasher.finalize().to_string())
     }

@@ -26,6 +26,8 @@ pub struct Outcome {
 
 /// One file's place in the blob store.
 pub struct Stored {
+    /// Of all the artifact's files.
+    pub paths: Vec<String>,
     pub key: String,
     pub start: u64,
     pub file: RunFile,
@@ -56,9 +58,10 @@ pub async fn stored(state: &State, caller: &Caller, id: &str, path: Option<&str>
     let Some(Outcome { content: Some(content), files, .. }) = json_of(&row, "outcome")? else {
         return Err(ApiError::conflict(format!("{id} has no files: it is {}", row.get::<_, &str>("status"))));
     };
+    let paths = files.iter().map(|(file, _)| file.path.clone()).collect();
     let (file, start) = path
         .map_or(Ok((content, 0)), |path| files.into_iter().find(|(file, _)| file.path == path).found("file", path))?;
-    Ok(Stored { key: row.get("blob"), start, file })
+    Ok(Stored { key: row.get("blob"), start, file, paths })
 }
 
 /// List artifacts
@@ -96,7 +99,11 @@ pub async fn cancel_artifact(state: State, caller: Caller, id: Path<String>) -> 
     describe(&row).map(Json)
 }
 
-async fn reply(state: &State, request: &HttpRequest, Stored { key, start, file }: Stored) -> ApiResult<HttpResponse> {
+async fn reply(
+    state: &State,
+    request: &HttpRequest,
+    Stored { key, start, file, .. }: Stored,
+) -> ApiResult<HttpResponse> {
     state.blobs.reply(request, (&key, start), &file.path, file.bytes, &file.hash).await
 }
 

@@ -10,6 +10,7 @@ use luthier_platform::{
 };
 use serde_json::{Value, json};
 
+use crate::catalogue::Stored;
 use crate::{
     QUEUE, State,
     catalogue::{Outcome, describe, stored},
@@ -50,7 +51,14 @@ pub async fn create_artifact(
         }
         (_, id) => {
             let source = stored(&state, &caller, id.as_deref().unwrap_or_default(), request.file.as_deref()).await;
-            let file = source.map_err(|error| error.blaming("source"))?.file;
+            let Stored { file, paths, .. } = source.map_err(|error| error.blaming("source"))?;
+            let is_archive = matches!(request.kind, ArtifactKind::Package | ArtifactKind::ImportH2o);
+            if !is_archive && request.file.is_none() && paths.len() > 1 {
+                return Err(ApiError::invalid(
+                    "file",
+                    format!("the source has several; name one of {:.500}", paths.join(", ")),
+                ));
+            }
             // The experiment of an earlier import may be gone.
             (stem(&file.path), vec![file], json!((request.kind == ArtifactKind::ImportH2o).then(|| idempotency.seed())))
         }

@@ -22,7 +22,7 @@ use crate::{
 
 pub async fn make(work: &Work<'_>) -> ApiResult<Outcome> {
     let (Work { state, job, .. }, request, output) = (work, work.request.clone(), work.output());
-    let Stored { key, start, file } =
+    let Stored { key, start, file, .. } =
         stored(state, &job.owner, request.source.as_deref().unwrap_or_default(), request.file.as_deref()).await?;
     let is_archive = matches!(request.kind, ArtifactKind::Package | ArtifactKind::ImportH2o);
     let (folder, input) = (

@@ -5,6 +5,8 @@ CREATE TABLE models (
     name text NOT NULL,
     commit text NOT NULL,
     uploaded boolean NOT NULL,
+    -- The branch or tag that comes to stand for it once it has arrived.
+    revision text,
     -- The secret that it is fetched with.
     secret text,
     -- Whether all of it came without a token, so that other projects may share its blobs.

@@ -42,6 +42,11 @@ pub async fn fetch(state: &State, job: &Job) -> ApiResult<()> {
     let mut client = state.client().await?;
     let (transaction, holds) = (client.transaction().await?, refusal.is_none().then(|| wanted.as_str()));
     job.set(&transaction, "verdict = $3, holds = coalesce($4, holds)", &[&json!(verdict), &holds]).await?;
+    if refusal.is_none() {
+        let point = "UPDATE revisions r SET model = id FROM models m WHERE id = $1 AND (r.project, r.name, r.revision) = (m.project, m.name, m.revision)";
+        transaction.run(point, &[&job.id]).await?;
+        job.set(&transaction, "revision = NULL", &[]).await?;
+    }
     job.end(transaction, refusal).await
 }
 

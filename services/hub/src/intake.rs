@@ -45,15 +45,14 @@ pub async fn claim_model(state: State, caller: Caller, body: Body<ModelClaim>) -
 
 async fn take(state: &State, caller: &Caller, claim: &ModelClaim, asks_anew: bool) -> ApiResult<BaseModel> {
     let (name, revision) = hub_id(&claim.model).map_err(|error| ApiError::invalid("model", error))?;
-    let find = "SELECT commit, wanted, holds, status FROM models WHERE project = $1 AND name = $2
+    let find = "SELECT commit, holds, status FROM models WHERE project = $1 AND name = $2
         AND (commit = $3 OR id = (SELECT model FROM revisions r WHERE (r.project, r.name, revision) = ($1, $2, $3)))";
     let known = state.client().await?.row(find, &[&caller.project, &name, &revision]).await?;
-    let level = |row: &tokio_postgres::Row| {
-        need_in(row, if row.get::<_, &str>("status") == "working" { "wanted" } else { "holds" })
+    // Since a failure, the Hub's model may have been mended.
+    let serves = |row: &tokio_postgres::Row| {
+        need_in(row, "holds") >= Some(claim.need) || row.get::<_, &str>("status") != "failed"
     };
-    let commit = match known
-        .filter(|row| level(row) >= Some(claim.need) && (!asks_anew || row.get::<_, &str>("commit") == revision))
-    {
+    let commit = match known.filter(|row| serves(row) && (!asks_anew || row.get::<_, &str>("commit") == revision)) {
         Some(row) => row.get("commit"),
         None => {
             let credentials = state.credentials(caller, claim.secret.as_deref()).await?;
@@ -89,6 +88,14 @@ pub async fn upload_model(state: State, caller: Caller, mut parts: Multipart) ->
         uploads.push((path, state.blobs.receive(format!("models/{}", new_id("file")), part).await?));
     }
     check_name(&model)?;
+    let fetched =
+        "SELECT id FROM models WHERE project = $1 AND name = $2 AND NOT uploaded AND holds IS NOT NULL LIMIT 1";
+    if let Some(row) = state.client().await?.row(fetched, &[&caller.project, &model]).await? {
+        let id: &str = row.get("id");
+        return Err(ApiError::conflict(format!(
+            "recipes know `{model}` as the Hub's model; choose another name, or delete {id}"
+        )));
+    }
     ensure_field(!uploads.is_empty(), "file", "missing")?;
     uploads.sort_by(|(a, _), (b, _)| a.cmp(b));
     let listing = json!(uploads.iter().map(|(path, blob)| (path, &blob.hash)).collect::<Vec<_>>()).to_string();
@@ -121,7 +128,7 @@ impl Intake<'_> {
         let (id, is_coming): (String, _) =
             (row.get("id"), row.get::<_, &str>("status") == "working" && need_in(&row, "wanted") >= Some(*need));
         if need_in(&row, "holds") < Some(*need) && !is_coming {
-            let again = "UPDATE models SET wanted = $2, secret = coalesce($3, secret), status = 'working', error = NULL, token = NULL,
+            let again = "UPDATE models SET wanted = $2, secret = $3, status = 'working', error = NULL, token = NULL,
                 lease_until = '-infinity', attempts = 0 WHERE id = $1";
             transaction.run(again, &[&id, &need.as_str(), secret]).await?;
         }
@@ -129,8 +136,12 @@ impl Intake<'_> {
             add_file(&transaction, &id, path, blob).await?;
         }
         if revision != commit {
-            let point = "INSERT INTO revisions VALUES ($1, $2, $3, $4) ON CONFLICT (project, name, revision) DO UPDATE SET model = $4";
-            transaction.run(point, &[&project, name, revision, &id]).await?;
+            // What recipes get now stays until its successor is whole.
+            let is_whole = need_in(&row, "holds") == Some(Need::Weights);
+            let point = "INSERT INTO revisions VALUES ($1, $2, $3, $4) ON CONFLICT (project, name, revision) DO UPDATE SET model = $4 WHERE $5 OR revisions.model = $4";
+            if transaction.run(point, &[&project, name, revision, &id, &is_whole]).await? == 0 {
+                transaction.run("UPDATE models SET revision = $2 WHERE id = $1", &[&id, revision]).await?;
+            }
         }
         if let Some(holder) = holder {
             transaction.run("INSERT INTO pins VALUES ($1, $2) ON CONFLICT DO NOTHING", &[&id, holder]).await?;

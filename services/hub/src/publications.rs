@@ -4,7 +4,7 @@ use actix_web::{
     HttpResponse, get, post,
     web::{Json, Path},
 };
-use luthier_api::{Artifact, ArtifactKind, ArtifactRequest, Page, PageQuery, Publication, PublicationRequest, new_id};
+use luthier_api::{Artifact, ArtifactRequest, Page, PageQuery, Publication, PublicationRequest, new_id};
 use luthier_fetch::publish::check_name;
 use luthier_platform::{
     ApiError, ApiResult, Body, Caller, Idempotency, Paging, Query, Sql, ensure_field, ensure_word, jobs::json_of,
@@ -63,7 +63,9 @@ pub async fn create_publication(
                 experiment,
                 dtype,
                 step,
-                ..ArtifactRequest::new(format.unwrap_or(ArtifactKind::Merged))
+                ..ArtifactRequest::new(
+                    PublicationRequest::kind_of(format).map_err(|error| ApiError::fields(vec![error]))?,
+                )
             };
             let reply = state
                 .artifacts

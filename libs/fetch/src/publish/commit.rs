@@ -9,7 +9,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use sha2::Digest;
 
-use super::{File, Repository, api::json_of, is_adapter, is_whole_model, transfer::uses_xet};
+use super::{File, Repository, api::json_of, is_whole_model, transfer::uses_xet};
 
 const MOST_INLINE_BYTES: u64 = 256 << 20;
 pub const BATCH: usize = 256;
@@ -25,7 +25,7 @@ enum Mode {
 
 impl Repository {
     /// A commit whose answer was lost may have landed, so each try begins by asking what is still to do.
-    pub(super) async fn commit(&self, files: &[File], summary: &str, meter: &Meter) -> Result<String> {
+    pub(super) async fn commit(&self, files: &[File], is_model: bool, meter: &Meter) -> Result<String> {
         let mut tries = 0;
         loop {
             let changed = self.changed(files).await?;
@@ -52,13 +52,16 @@ impl Repository {
             let present =
                 state["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
             lines.extend(
-                present.filter(|name| is_superseded(name, files)).map(|name| ("deletedFile", json!({"path": name}))),
+                present
+                    .filter(|name| is_model && is_superseded(name, files))
+                    .map(|name| ("deletedFile", json!({"path": name}))),
             );
             if lines.is_empty() {
                 return Ok(state["sha"].as_str().context("the Hub named no commit")?.into());
             }
             meter.advance(0)?;
-            let lines = [("header", json!({"summary": summary, "description": ""}))].into_iter().chain(lines);
+            let lines =
+                [("header", json!({"summary": "Publish with Luthier", "description": ""}))].into_iter().chain(lines);
             let body: String = lines.map(|(key, value)| format!("{}\n", json!({"key": key, "value": value}))).collect();
             let request = self.api.request(Method::POST, self.api.url(&self.path(&["commit", "main"]))?)?;
             if let Some(response) =
@@ -106,8 +109,7 @@ fn is_same(file: &File, mode: Mode, known: &Value) -> Result<bool> {
 
 /// What an earlier model left, and a loader would mix with the new one.
 fn is_superseded(name: &str, files: &[File]) -> bool {
-    let is_model = files.iter().any(|file| is_whole_model(&file.name) || is_adapter(&file.name));
     let is_loaded = is_whole_model(name)
         || model_files::of_format().chain(["added_tokens.json", "merges.txt"]).any(|own| own == name);
-    is_model && is_loaded && files.iter().all(|file| file.name != name)
+    is_loaded && files.iter().all(|file| file.name != name)
 }

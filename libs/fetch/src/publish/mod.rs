@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use luthier_protocol::{Meter, model_files};
+use luthier_protocol::{Meter, RunFolder, model_files};
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -131,8 +131,8 @@ impl Repository {
         }
     }
 
-    /// Every file of `folder` but the hidden ones.
-    pub async fn publish(&self, folder: &Path, summary: &str, meter: &Arc<Meter>) -> Result<Commit> {
+    /// Every file of `folder` but the hidden ones. With `is_model`, they are all of a model, and take any other's place.
+    pub async fn publish(&self, folder: &Path, is_model: bool, meter: &Arc<Meter>) -> Result<Commit> {
         let publish = async {
             let (source, counter) = (folder.to_owned(), meter.clone());
             let files = tokio::task::spawn_blocking(move || read_files(&source, &counter)).await??;
@@ -144,7 +144,7 @@ impl Repository {
             let present =
                 state["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
             ensure_compatible(&files, present)?;
-            let id = self.commit(&files, summary, meter).await?;
+            let id = self.commit(&files, is_model, meter).await?;
             Ok(Commit {
                 url: self.api.url(&self.id.split('/').collect::<Vec<_>>())?.into(),
                 id,
@@ -162,7 +162,8 @@ fn is_adapter(name: &str) -> bool {
 }
 
 fn is_whole_model(name: &str) -> bool {
-    !name.contains('/') && model_files::is_weights(name) && !name.starts_with("adapter")
+    let whole = name.strip_suffix(".index.json").unwrap_or(name).replace(|c: char| c.is_ascii_digit(), "0");
+    model_files::WEIGHTS.contains(&whole.replace("-00000-of-00000", "").as_str())
 }
 
 /// Transformers would put the adapter on top of the model that is beside it.
@@ -181,6 +182,13 @@ fn read_files(folder: &Path, meter: &Meter) -> Result<Vec<File>> {
         |entry: &walkdir::DirEntry| entry.depth() == 0 || !entry.file_name().to_string_lossy().starts_with('.');
     let entries =
         WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_shown).collect::<Result<Vec<_>, _>>()?;
+    if let Some(run) = entries.iter().find(|entry| entry.file_type().is_dir() && RunFolder::new(entry.path()).is_run())
+    {
+        bail!(
+            "{} is a run, whose checkpoints and rows would go too; publish one run, or an export",
+            run.path().display()
+        );
+    }
     let paths: Vec<_> = entries.into_iter().map(walkdir::DirEntry::into_path).filter(|path| path.is_file()).collect();
     ensure!((1..=MOST_FILES).contains(&paths.len()), "expected 1 to {MOST_FILES} files, and there are {}", paths.len());
     meter.begin("hashing", paths.iter().flat_map(fs::metadata).map(|file| file.len()).sum());

@@ -52,8 +52,9 @@ impl Repository {
                     ensure!(answer["error"].is_null(), "the Hub refuses it: {}", answer["error"]["message"]);
                     let (upload, verify) = (&answer["actions"]["upload"], &answer["actions"]["verify"]);
                     match upload {
-                        Value::Null => return meter.advance(file.bytes).map(drop),
+                        // Xet finds out by itself what is there already.
                         _ if reply["transfer"] == "xet" => return self.send_by_xet(file, meter).await.map(drop),
+                        Value::Null => return meter.advance(file.bytes).map(drop),
                         _ if upload["header"]["chunk_size"].is_null() => {
                             drop(self.put(file, &upload["href"], 0..file.bytes, meter).await?)
                         }

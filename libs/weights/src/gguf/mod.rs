@@ -40,11 +40,10 @@ pub fn export_gguf(
     let base = BaseModel::open_merged(model).bad_input()?;
     let refusal = "it cannot be written as GGUF";
     let settings = Settings::of(&base.config).context(refusal).bad_input()?;
-    let vocabulary =
+    let (vocabulary, remarks) =
         vocabulary::entries(model.format(), base.config.vocabulary, prompting).context(refusal).bad_input()?;
     let general = [
         ("general.architecture", Value::from(settings.architecture)),
-        ("general.name", prompting.name.into()),
         ("general.file_type", kind.file_type().into()),
         ("general.quantization_version", 2usize.into()),
     ];
@@ -59,5 +58,5 @@ pub fn export_gguf(
     let unquantised = tensors.iter().filter(|tensor| tensor.kind == GgufType::F16 && kind != GgufType::F16).count();
     let note =
         (unquantised > 0).then(|| format!("{unquantised} matrices are f16, since their rows are no multiple of 32"));
-    Ok(Gguf { context: settings.context, notes: settings.notes.into_iter().chain(note).collect() })
+    Ok(Gguf { context: settings.context, notes: settings.notes.into_iter().chain(remarks).chain(note).collect() })
 }

@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use luthier_arch::{read_json, read_optional_json};
 use luthier_protocol::model_files::TOKENIZER;
+use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
@@ -17,6 +18,8 @@ use super::{Prompting, file::Value};
 const CONTRACTIONS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 const CAPITALS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
 const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+
+type Entries = Vec<(String, Value)>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -56,6 +59,8 @@ struct AddedToken {
     id: usize,
     content: String,
     special: bool,
+    lstrip: bool,
+    rstrip: bool,
 }
 
 impl Merge {
@@ -67,8 +72,8 @@ impl Merge {
     }
 }
 
-/// The model's `size` may leave rows that no token has.
-pub fn entries(folder: &Path, size: usize, prompting: &Prompting) -> Result<Vec<(String, Value)>> {
+/// With any note. The model's `size` may leave rows that no token has.
+pub fn entries(folder: &Path, size: usize, prompting: &Prompting) -> Result<(Entries, Option<String>)> {
     let tokenizer: Tokenizer = read_json(&folder.join(TOKENIZER)).context("only BPE tokenizers are written")?;
     let settings: Json = read_optional_json(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
     let is_byte_level = steps(&tokenizer.pre_tokenizer).iter().any(|step| step["type"] == "ByteLevel");
@@ -81,7 +86,7 @@ pub fn entries(folder: &Path, size: usize, prompting: &Prompting) -> Result<Vec<
         _ if text == " " && !tokenizer.model.vocab.contains_key("▁") => (id, "▁".into(), Kind::Normal),
         _ => (id, text.clone(), Kind::Normal),
     });
-    let added = tokenizer.added_tokens.iter().map(|AddedToken { id, content, special }| match special {
+    let added = tokenizer.added_tokens.iter().map(|AddedToken { id, content, special, .. }| match special {
         true if settings["unk_token"] == **content && !is_byte_level => (*id, content.clone(), Kind::Unknown),
         true => (*id, content.clone(), Kind::Control),
         false if is_byte_level => (*id, content.clone(), Kind::Added),
@@ -109,7 +114,18 @@ pub fn entries(folder: &Path, size: usize, prompting: &Prompting) -> Result<Vec<
     entries.extend(ends.map(|(key, &id)| (key, (id as usize).into())));
     let template = fs::read_to_string(folder.join("chat_template.jinja")).ok();
     let entries = entries.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
-    Ok(entries.chain(template.map(|template| ("tokenizer.chat_template".into(), template.as_str().into()))).collect())
+    let template = template.map(|template| ("tokenizer.chat_template".into(), template.as_str().into()));
+
+    // Its name is all that tells llama.cpp to drop the spaces after Phi-3's special tokens.
+    let added = &tokenizer.added_tokens;
+    let has = |text: &str| tokens.iter().any(|(own, _)| own == text);
+    let is_phi3 =
+        added.iter().any(|token| token.rstrip) && ["</s>", "<unk>", "<s>", "<|endoftext|>"].into_iter().all(has);
+    let name = Regex::new("(?i)(phi)-?3")?.replace_all(prompting.name, "$1 3") + if is_phi3 { " (phi3)" } else { "" };
+    let stripping = added.iter().find(|token| token.lstrip || (token.rstrip && !is_phi3));
+    let note = stripping
+        .map(|token| format!("llama.cpp keeps the spaces beside {}, which its tokenizer drops", token.content));
+    Ok((entries.chain(template).chain([("general.name".into(), Value::from(&*name))]).collect(), note))
 }
 
 fn steps(step: &Json) -> Vec<&Json> {

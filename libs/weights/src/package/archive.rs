@@ -69,8 +69,7 @@ impl Contents {
     }
 
     pub fn write(mut self, output: &Path, meter: &Meter) -> Result<()> {
-        self.modules
-            .retain(|module| !module.starts_with("__") && module != "torch_package_importer" || module == "__future__");
+        self.modules.retain(|module| !["__builtin__", "torch_package_importer", "model"].contains(&module.as_str()));
         self.files.push((
             ".data/extern_modules".into(),
             self.modules.iter().flat_map(|module| [module, "\n"]).collect::<String>().into(),

@@ -32,6 +32,9 @@ const LOADER: &str = "luthier_package";
 const USUAL_MODULES: &str = "torch builtins __builtin__ collections copyreg copy_reg _codecs argparse pathlib functools \
     datetime enum types decimal fractions";
 
+/// Each module that loading imports, and the name that brings it in.
+type Modules = BTreeMap<String, String>;
+
 #[derive(Clone, Copy, Default)]
 pub struct PackageOptions<'a> {
     /// The folder of the model's source.
@@ -73,20 +76,34 @@ fn of_checkpoint(context: &RunContext, options: PackageOptions) -> Result<(Conte
         (None, _) => class.into(),
     };
 
-    // Each module that loading imports, and the setting that brings it in.
     let mut modules = BTreeMap::from([(class.rsplit_once('.').unwrap_or_default().0.to_owned(), class.clone())]);
-    class_paths(&settings, &mut modules);
+    let mut names = BTreeMap::new();
+    class_paths(&settings, &mut names);
     let both = graph.add_dict([(keys[0], saved), (keys[2], of_data)]);
-    let groups = [saved, of_data].into_iter().flat_map(|group| graph.entries(group).chain([(keys[0].into(), group)]));
-    for (name, value) in groups.chain([("state_dict".into(), weights)]).collect::<Vec<_>>() {
-        let place = || format!("the hyperparameter `{name}`");
-        resolve_classes(graph, value, sources.as_ref(), &mut modules).with_context(place)?;
+    if let Err(error) = resolve_classes(graph, both, sources.as_ref(), (&mut modules, &mut names)) {
+        let each: Vec<_> = [saved, of_data].into_iter().flat_map(|group| graph.entries(group).take(1000)).collect();
+        let mut fails = |(name, value)| {
+            Some(
+                resolve_classes(graph, value, sources.as_ref(), (&mut modules, &mut names))
+                    .err()?
+                    .context(format!("the hyperparameter `{name}`")),
+            )
+        };
+        return Err(each.into_iter().find_map(&mut fails).unwrap_or(error.context("its hyperparameters")));
     }
+    resolve_classes(graph, weights, sources.as_ref(), (&mut modules, &mut BTreeMap::new())).context("its weights")?;
+    let is_packed = |module: &str| sources.as_ref().is_some_and(|sources| sources.has(module));
+    // The package's own folder has that name, so nothing outside can.
+    let is_hidden = |module: &String| top(module) == "model" && !is_packed(module);
+    ensure!(
+        !modules.keys().any(is_hidden),
+        "a module called `model` must be within the package; give its folder as --code"
+    );
+    modules.extend(names.into_iter().filter(|(module, _)| !is_hidden(module)));
     let mut contents =
         Contents::new(json!({"class": class, "checkpoint": context.file_name(), "experiment": context.experiment()?}));
     let (files, imported) =
         sources.as_ref().map(|sources| sources.gather(modules.keys())).transpose()?.unwrap_or_default();
-    let is_packed = |module: &str| sources.as_ref().is_some_and(|sources| sources.has(module));
     let needed = modules
         .iter()
         .filter(|(module, _)| !is_packed(module) && !USUAL_MODULES.split(' ').any(|usual| usual == top(module)));
@@ -97,8 +114,16 @@ fn of_checkpoint(context: &RunContext, options: PackageOptions) -> Result<(Conte
         .collect();
     if let Some(code) = options.code {
         ensure!(!files.is_empty(), "{} has no source for {class}", code.display());
+        let (module, own) = class.rsplit_once('.').unwrap_or_default();
+        let mention = regex::bytes::Regex::new(&format!(r"\b{}\b|import \*", regex::escape(own)))?;
+        let is_known = !is_packed(module) || files.iter().any(|(_, text)| mention.is_match(text));
+        ensure!(is_known, "the source of `{module}` has nothing called `{own}`");
     }
-    contents.files.extend(files);
+    contents.files.extend(
+        files
+            .into_iter()
+            .map(|(path, text)| (if path == "model.py" { "model/__init__.py".into() } else { path }, text)),
+    );
     contents
         .modules
         .extend(modules.keys().filter(|module| !is_packed(module)).map(|module| top(module).into()).chain(imported));
@@ -119,7 +144,7 @@ fn top(module: &str) -> &str {
 }
 
 /// Settings name classes by `class_path`, and sometimes by a plain dotted name.
-fn class_paths(settings: &Value, modules: &mut BTreeMap<String, String>) {
+fn class_paths(settings: &Value, modules: &mut Modules) {
     match settings {
         Value::Array(items) => items.iter().for_each(|item| class_paths(item, modules)),
         Value::Object(keys) => keys.values().for_each(|value| class_paths(value, modules)),
@@ -128,7 +153,7 @@ fn class_paths(settings: &Value, modules: &mut BTreeMap<String, String>) {
     }
 }
 
-fn note_class(name: &str, modules: &mut BTreeMap<String, String>) {
+fn note_class(name: &str, modules: &mut Modules) {
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_alphabetic() || c == '_')
             && word.chars().all(|c| c.is_alphanumeric() || c == '_')
@@ -139,17 +164,17 @@ fn note_class(name: &str, modules: &mut BTreeMap<String, String>) {
     }
 }
 
-/// Notes the modules of the objects within `value`. A class of the training script's gets that script's name.
+/// Notes the modules of the objects within `value`, and of the texts that may be classes' names. A class of the training script's gets that script's name.
 fn resolve_classes(
     graph: &mut Graph,
     value: Id,
     sources: Option<&Sources>,
-    modules: &mut BTreeMap<String, String>,
+    (modules, names): (&mut Modules, &mut Modules),
 ) -> Result<()> {
     for id in graph.pickle(value)?.1 {
         match &mut graph.nodes[id] {
-            Node::Global(names) => {
-                let (module, name) = &mut **names;
+            Node::Global(global) => {
+                let (module, name) = &mut **global;
                 ensure!(
                     !name.contains(['.', '\n']),
                     "it holds a {module}.{name}, and a package cannot name a class within another"
@@ -164,7 +189,7 @@ fn resolve_classes(
                 }
                 modules.entry(module.clone()).or_insert(format!("{module}.{name}"));
             }
-            Node::Text(name) if !name.starts_with("lightning.") => note_class(name, modules),
+            Node::Text(name) if !name.starts_with("lightning.") => note_class(name, names),
             _ => {}
         }
     }

@@ -53,8 +53,8 @@ impl Sources {
         Ok(Self { roots: above.into_iter().chain([folder.clone(), folder.join("src")]).collect(), only })
     }
 
-    /// The root that has a module's file or folder.
-    fn root_of(&self, module: &str) -> Option<&Path> {
+    /// The root that has a module's file or folder. What a package imports is never its own submodule of that name.
+    fn root_of(&self, module: &str, is_from_package: bool) -> Option<&Path> {
         let (path, first) = (module.replace('.', "/"), top(module));
         let is_name =
             module.split('.').all(|part| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_'));
@@ -70,11 +70,15 @@ impl Sources {
                     .any(|file| file.path().extension().is_some_and(|end| end == "py"))
         };
         let skipped = self.only.as_ref().is_some_and(|only| only != first);
-        self.roots.iter().skip(skipped.into()).map(PathBuf::as_path).find(|root| is_name && has(root))
+        self.roots
+            .iter()
+            .skip(skipped.into())
+            .map(PathBuf::as_path)
+            .find(|root| is_name && !(skipped && is_from_package) && has(root))
     }
 
     pub fn has(&self, module: &str) -> bool {
-        self.root_of(module).is_some()
+        self.root_of(module, false).is_some()
     }
 
     /// The name of the one script that defines `name`.
@@ -96,11 +100,12 @@ impl Sources {
 
     /// Every `.py` file of these modules' packages and of those that they import; and the imports that are not here.
     pub fn gather<'a>(&self, modules: impl Iterator<Item = &'a String>) -> Result<(Files, BTreeSet<String>)> {
-        let (mut waiting, mut files, mut bytes): (Vec<_>, Files, _) = (modules.cloned().collect(), Vec::new(), 0);
+        let (mut waiting, mut files, mut bytes): (Vec<_>, Files, _) =
+            (modules.map(|module| (module.clone(), false)).collect(), Vec::new(), 0);
         let (mut packed, mut outside) = (BTreeSet::new(), BTreeSet::new());
-        while let Some(module) = waiting.pop() {
+        while let Some((module, is_from_package)) = waiting.pop() {
             let first = top(&module).to_owned();
-            let Some(root) = self.root_of(&module) else {
+            let Some(root) = self.root_of(&module, is_from_package) else {
                 outside.insert(first);
                 continue;
             };
@@ -119,7 +124,10 @@ impl Sources {
                     bytes += path.metadata()?.len();
                     ensure!(bytes <= MOST_BYTES, "the source has more than {} MiB", MOST_BYTES >> 20);
                     let text = fs::read(&path)?;
-                    waiting.extend(imports(&String::from_utf8_lossy(&text)));
+                    let is_package = self.only.as_ref() == Some(&first);
+                    waiting.extend(
+                        imports(&String::from_utf8_lossy(&text)).into_iter().map(|module| (module, is_package)),
+                    );
                     files.push((path.strip_prefix(root)?.to_string_lossy().into(), text));
                 }
             }

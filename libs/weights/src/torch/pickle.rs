@@ -12,6 +12,7 @@ const MOST_NODES: usize = 5_000_000;
 const MOST_OPERATIONS: usize = 30_000_000;
 const DAMAGED: &str = "its pickle is damaged";
 
+pub const LONGEST_NAME: usize = 1000;
 pub const REDUCE: u8 = b'R';
 
 pub type Id = usize;
@@ -90,10 +91,10 @@ impl Graph {
         if let Node::Int(number) = self.nodes[id] { number.try_into().ok() } else { None }
     }
 
-    /// Text, a number or a truth value.
+    /// Text, a number or a truth value. A text that is longer than a name may be is cut, though still too long.
     pub fn scalar(&self, id: Id) -> Option<String> {
         match &self.nodes[id] {
-            Node::Text(text) => Some(text.clone()),
+            Node::Text(text) => Some(text.chars().take(LONGEST_NAME + 1).collect()),
             Node::Int(number) => Some(number.to_string()),
             Node::Float(number) => Some(number.to_string()),
             Node::Bool(truth) => Some(truth.to_string()),
@@ -127,6 +128,12 @@ impl Graph {
     pub fn get(&self, id: Id, key: &str) -> Option<Id> {
         let mut pairs = self.object(id)?.entries.as_chunks().0.iter();
         pairs.rfind(|[own, _]| self.text(*own) == Some(key)).map(|[_, value]| *value)
+    }
+
+    /// How many nodes it holds, with those of its state.
+    pub fn breadth(&self, id: Id) -> usize {
+        let own = |id| self.items(id).len() + self.object(id).map_or(0, |object| object.entries.len());
+        own(id) + self.object(id).and_then(|object| object.state).map_or(0, own)
     }
 
     /// What is called to make the object, and with what.

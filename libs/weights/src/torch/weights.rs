@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     Checkpoint,
-    pickle::{Id, Node, Origin},
+    pickle::{Id, LONGEST_NAME, Node, Origin},
 };
 use crate::{
     view::View,
@@ -18,23 +18,24 @@ const WRAPPERS: [&str; 8] =
     ["state_dict", "model_state_dict", "model", "module", "params_ema", "params", "net", EMBEDDINGS];
 /// A textual inversion's.
 const EMBEDDINGS: &str = "string_to_param";
-const MOST_ENTRIES: usize = 2_000_000;
+/// The nodes that are looked at, and the bytes of their names. Parts that are shared count each time.
+const MOST_WORK: usize = 200_000_000;
 const DEEPEST: usize = 64;
-const LONGEST_NAME: usize = 1000;
 
 #[derive(Default)]
 struct Found {
     tensors: Vec<(String, View)>,
     left_out: Vec<String>,
-    entries: usize,
+    work: usize,
 }
 
 impl Checkpoint {
     /// The mapping or module that has the weights, and its key unless it is the whole checkpoint.
     pub fn weights_entry<'a>(&self, key: Option<&'a str>) -> Result<(Option<&'a str>, Id)> {
         if let Some(key) = key {
-            let keys = || some_of(self.graph.entries(self.root).map(|(key, _)| key));
-            let entry = self.graph.get(self.root, key);
+            let keys = || some_of(self.graph.entries(self.root).take(1000).map(|(key, _)| key));
+            let nested = || key.split('.').try_fold(self.root, |within, part| self.graph.get(within, part));
+            let entry = self.graph.get(self.root, key).or_else(nested);
             return Ok((Some(key), entry.with_context(|| format!("it has no key `{key}`, but {}", keys()))?));
         }
         for key in WRAPPERS {
@@ -67,7 +68,9 @@ impl Checkpoint {
         repeated.map_or(Ok(()), |(name, _)| Err(anyhow::anyhow!("two of its entries would be called `{name}`")))?;
 
         let mut metadata = BTreeMap::new();
-        for (name, value) in self.graph.entries(self.root).filter(|(name, _)| key.is_some_and(|key| key != name)) {
+        for (name, value) in
+            self.graph.entries(self.root).take(1000).filter(|(name, _)| key.is_some_and(|key| key != name))
+        {
             match self.graph.scalar(value).filter(|text| text.len() <= LONGEST_NAME && metadata.len() < 100) {
                 Some(text) => drop(metadata.insert(name, text)),
                 None if matches!(self.graph.nodes[value], Node::None) => {}
@@ -84,8 +87,8 @@ impl Checkpoint {
     }
 
     fn collect(&self, id: Id, name: &str, depth: usize, found: &mut Found) -> Result<()> {
-        found.entries += 1;
-        ensure!(found.entries <= MOST_ENTRIES, "it has more than {MOST_ENTRIES} entries");
+        found.work += 100 + name.len() + self.graph.breadth(id);
+        ensure!(found.work <= MOST_WORK, "it has far more entries than any model");
         ensure!(
             depth <= DEEPEST && name.len() <= LONGEST_NAME,
             "`{name:.100}` is nested too deep, or its name is too long"
@@ -96,9 +99,11 @@ impl Checkpoint {
         }
         let (tensors, left_out) = (found.tensors.len(), found.left_out.len());
         for (key, child) in self.children(id) {
-            let is_optimizer = depth == 0 && key.starts_with("optim") && self.graph.call(child).is_none();
+            found.work += self.graph.breadth(child);
+            let is_optimizer = (depth == 0 && key.starts_with("optim") && self.graph.call(child).is_none())
+                || ["param_groups", "state"].iter().all(|own| self.graph.get(child, own).is_some());
             match if name.is_empty() { key } else { format!("{name}.{key}") } {
-                path if is_optimizer => found.left_out.push(path),
+                path if is_optimizer && found.left_out.len() < 1000 => found.left_out.push(path),
                 path => self.collect(child, &path, depth + 1, found)?,
             }
         }
@@ -116,22 +121,26 @@ impl Checkpoint {
     }
 
     /// Of a mapping or a list; of a whole module, what its `state_dict` would have.
-    fn children(&self, id: Id) -> Vec<(String, Id)> {
+    fn children(&self, id: Id) -> Box<dyn Iterator<Item = (String, Id)> + '_> {
         let graph = &self.graph;
         let Some(state) = self.module_state(id) else {
             let is_list = graph.object(id).is_none_or(|object| matches!(object.origin, Origin::List));
             let items =
-                graph.items(id).iter().enumerate().filter(|(_, item)| is_list && graph.object(**item).is_some());
-            return graph.entries(id).chain(items.map(|(index, item)| (index.to_string(), *item))).collect();
+                graph.items(id).iter().enumerate().filter(move |(_, item)| is_list && graph.object(**item).is_some());
+            return Box::new(graph.entries(id).chain(items.map(|(index, item)| (index.to_string(), *item))));
         };
         // Before protocol 4, a set is a call with a list.
         let unsaved = graph.get(state, "_non_persistent_buffers_set").map(|set| match graph.call(set) {
             Some((_, [list])) => graph.items(*list),
             _ => graph.items(set),
         });
-        let unsaved: HashSet<_> = unsaved.into_iter().flatten().filter_map(|&name| graph.text(name)).collect();
-        let groups = ["_parameters", "_buffers", "_modules"].into_iter().filter_map(|group| graph.get(state, group));
-        groups.flat_map(|group| graph.entries(group)).filter(|(name, _)| !unsaved.contains(name.as_str())).collect()
+        let unsaved: HashSet<_> =
+            unsaved.into_iter().flatten().take(1000).filter_map(|&name| graph.text(name)).collect();
+        let groups =
+            ["_parameters", "_buffers", "_modules"].into_iter().filter_map(move |group| graph.get(state, group));
+        Box::new(
+            groups.flat_map(|group| graph.entries(group)).filter(move |(name, _)| !unsaved.contains(name.as_str())),
+        )
     }
 }
 
