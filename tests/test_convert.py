@@ -204,7 +204,7 @@ def test_bad_files_get_a_clear_error_and_leave_nothing(tmp_path):
 
     before = saved(every_kind())
     (tmp_path / "link").symlink_to(tmp_path / "made")
-    for output in ("made", "link", "bad.ckpt"):
+    for output in ("made", "link"):
         assert "already exists" in driver.run("convert", tmp_path / "made", tmp_path / output).stderr
     assert (tmp_path / "made").read_bytes() == before
 

@@ -118,7 +118,7 @@ def test_a_request_s_id_is_in_every_service_s_log_and_metrics_parse(shared, api)
     recipe = {"task": "chat", "model": "a/b", "data": {"train": "ds_0"}}
     assert api.http.post("experiments", json=recipe, headers=headers).headers["X-Request-Id"] == "trace-me"
     api.http.post("publications", json={"artifact": "art_0", "secret": "absent"}, headers=headers)
-    api.http.get("artifacts", headers=headers)
+    api.http.post("artifacts", json={"kind": "card", "experiment": "exp_0"}, headers=headers)
     services = {"gateway": f"127.0.0.1:{shared.port}"} | shared.running()["services"]
     for name, address in services.items():
         lines = driver.read_lines(shared.data / f"logs/{name}.log")

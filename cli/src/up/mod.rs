@@ -99,18 +99,29 @@ struct Platform {
     _sockets: Option<tempfile::TempDir>,
 }
 
-fn free_address(host: IpAddr, port: u16) -> Result<SocketAddr> {
-    let address = TcpListener::bind((host, port)).and_then(|listener| listener.local_addr());
-    address.with_context(|| format!("cannot listen on port {port} of {host}; choose another --port")).bad_input()
+/// Each is held while the others are chosen, or the system could give one twice.
+#[derive(Default)]
+struct Ports(std::cell::RefCell<Vec<TcpListener>>);
+
+impl Ports {
+    fn take(&self, host: IpAddr, port: u16) -> Result<SocketAddr> {
+        let listener = TcpListener::bind((host, port))
+            .with_context(|| format!("cannot listen on port {port} of {host}; choose another --port"))
+            .bad_input()?;
+        let address = listener.local_addr()?;
+        self.0.borrow_mut().push(listener);
+        Ok(address)
+    }
 }
 
 impl Platform {
     fn plan(arguments: &Arguments, home: &Home) -> Result<Self> {
-        let (mut processes, mut sockets, private) = (Vec::new(), None, || free_address(Ipv4Addr::LOCALHOST.into(), 0));
+        let ports = Ports::default();
+        let (mut processes, mut sockets, private) = (Vec::new(), None, || ports.take(Ipv4Addr::LOCALHOST.into(), 0));
         for folder in &arguments.allow_folder {
             std::fs::read_dir(folder).with_context(|| format!("--allow-folder {folder}")).bad_input()?;
         }
-        let (gateway, trainer) = (free_address(arguments.host, arguments.port)?, private()?);
+        let (gateway, trainer) = (ports.take(arguments.host, arguments.port)?, private()?);
         let inner =
             [("datasets", private()?), ("experiments", private()?), ("artifacts", private()?), ("hub", private()?)];
         let reachable =

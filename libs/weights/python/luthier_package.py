@@ -21,11 +21,16 @@ class SharedModules(dict[str, Any]):
 
     def __setitem__(self, name: str, module: Any) -> None:
         super().__setitem__(name, module)
-        if getattr(module, "__name__", "").startswith("<torch_package"):
-            sys.modules[module.__name__] = module
+        if getattr(module, "__loader__", None) is importer:
+            sys.modules[f"{importer.id()}.{name}"] = module
 
 
 importer.modules = SharedModules(importer.modules)
+
+
+def prepared(value: Any) -> Any:
+    """A pickle that calls this imports this module before any of the model's."""
+    return value
 
 
 def find(path: str) -> Any:

@@ -135,6 +135,7 @@ fn of_checkpoint(context: &RunContext, options: PackageOptions) -> Result<(Conte
     let arguments = vec![graph.add_text(&class), graph.add_text(&settings.to_string()), saved, saved_as, weights];
     let model = graph.add_call(LOADER, "build", arguments);
     contents.add_pickle("model/model.pkl", graph, model, storages)?;
+    let both = graph.add_call(LOADER, "prepared", vec![both]);
     contents.add_pickle("model/hyper_parameters.pkl", graph, both, storages)?;
     Ok((contents, notes))
 }
