@@ -22,7 +22,7 @@ class SharedModules(dict[str, Any]):
     def __setitem__(self, name: str, module: Any) -> None:
         super().__setitem__(name, module)
         if getattr(module, "__loader__", None) is importer:
-            sys.modules[f"{importer.id()}.{name}"] = module
+            sys.modules[f"{module.__loader__.id()}.{name}"] = module
 
 
 importer.modules = SharedModules(importer.modules)
