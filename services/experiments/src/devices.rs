@@ -82,13 +82,15 @@ pub async fn explain_waits(sql: &impl Sql, experiments: &mut [Experiment]) -> Ap
         "SELECT id, error, not_before > now(), EXISTS (SELECT FROM devices d WHERE {IS_LIVE}),
             (SELECT bool_or(NOT locked AND NOT EXISTS (SELECT FROM experiments WHERE hardware = d.hardware AND status = 'running'))
                 FROM devices d WHERE {IS_LIVE} AND {takes}),
-            array_position(ARRAY(SELECT number FROM experiments WHERE status = 'queued' ORDER BY priority DESC, queued LIMIT {COUNTED}), number)
+            array_position(ARRAY(SELECT number FROM experiments WHERE status = 'queued' ORDER BY priority DESC, queued LIMIT {COUNTED}), number),
+            status <> 'queued'
         FROM experiments e WHERE id = ANY($1)",
         takes = takes()
     );
     for row in sql.rows(&select, &[&queued]).await? {
         let place = row.get::<_, Option<i32>>(5).map_or(format!("past {COUNTED}"), |place| place.to_string());
         let reason = match (row.get(2), row.get(3), row.get(4)) {
+            _ if row.get(6) => "it is leaving the queue".into(),
             (true, ..) => "it will be tried again shortly".into(),
             (_, false, _) => "no worker is connected".into(),
             (_, _, None) => "no connected worker has what its `resources` ask for".into(),
