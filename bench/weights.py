@@ -82,6 +82,7 @@ def main() -> None:
                 ours = driver.command("export", folder / "run", "--format=merged", "--dtype=bf16", "--output")
                 peer = ("PEFT", "merge_peft.py", folder / "run/model")
             theirs = [sys.executable, PEERS / peer[1], peer[2]]
+            timed(folder, theirs)  # Python compiles its imports once
             race.race(None, arguments.runs, partial(timed, folder, [*ours]), peer[0], partial(timed, folder, theirs))
 
 
