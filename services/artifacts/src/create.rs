@@ -52,8 +52,7 @@ pub async fn create_artifact(
         (_, id) => {
             let source = stored(&state, &caller, id.as_deref().unwrap_or_default(), request.file.as_deref()).await;
             let Stored { file, paths, .. } = source.map_err(|error| error.blaming("source"))?;
-            let is_archive = matches!(request.kind, ArtifactKind::Package | ArtifactKind::ImportH2o);
-            if !is_archive && request.file.is_none() && paths.len() > 1 {
+            if !crate::from_file::takes_archive(request.kind) && request.file.is_none() && paths.len() > 1 {
                 return Err(ApiError::invalid(
                     "file",
                     format!("the source has several; name one of {:.500}", paths.join(", ")),

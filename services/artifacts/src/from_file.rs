@@ -20,11 +20,15 @@ use crate::{
     job::Work,
 };
 
+pub fn takes_archive(kind: ArtifactKind) -> bool {
+    matches!(kind, ArtifactKind::Package | ArtifactKind::ImportH2o)
+}
+
 pub async fn make(work: &Work<'_>) -> ApiResult<Outcome> {
     let (Work { state, job, .. }, request, output) = (work, work.request.clone(), work.output());
     let Stored { key, start, file, .. } =
         stored(state, &job.owner, request.source.as_deref().unwrap_or_default(), request.file.as_deref()).await?;
-    let is_archive = matches!(request.kind, ArtifactKind::Package | ArtifactKind::ImportH2o);
+    let is_archive = takes_archive(request.kind);
     let (folder, input) = (
         work.input(),
         work.input().join(if is_archive { ".archive" } else { file.path.rsplit('/').next().unwrap_or_default() }),
